@@ -1,0 +1,1 @@
+//! Internal to Apogee: what a broker decides.

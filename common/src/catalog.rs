@@ -1,0 +1,89 @@
+//! The settings of a topic and of a group. These types are written to the commitlog (see [`crate::codec`]).
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub type Attributes = BTreeMap<String, String>;
+
+/// RocketMQ's permission bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Permission(pub u8);
+
+impl Permission {
+    pub const READ: Self = Self(4);
+    pub const WRITE: Self = Self(2);
+    pub const READ_WRITE: Self = Self(6);
+    /// Read, write, and lend its route to topics that are created on first use.
+    pub const TEMPLATE: Self = Self(7);
+
+    pub fn allows(self, wanted: Self) -> bool {
+        self.0 & wanted.0 == wanted.0
+    }
+}
+
+/// What a route says about a topic on one broker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Queues {
+    pub read: u32,
+    pub write: u32,
+    pub permission: Permission,
+}
+
+impl Queues {
+    pub fn new(count: u32) -> Self {
+        Self { read: count, write: count, permission: Permission::READ_WRITE }
+    }
+
+    pub fn count(self) -> u32 {
+        self.read.max(self.write)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TopicConfig {
+    pub queues: Queues,
+    /// RocketMQ's `order` mark, which tools set and read back.
+    pub ordered: bool,
+    pub attributes: Attributes,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupConfig {
+    pub consume_enabled: bool,
+    pub broadcast_enabled: bool,
+    pub ordered: bool,
+    pub retry_queues: u32,
+    pub max_retries: i32,
+    pub retry_policy: RetryPolicy,
+    pub attributes: Attributes,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RetryPolicy {
+    /// The broker's delay levels.
+    Default,
+    Steps {
+        delays_ms: Vec<u64>,
+    },
+    Exponential {
+        initial_ms: u64,
+        max_ms: u64,
+        multiplier: u64,
+    },
+}
+
+impl Default for GroupConfig {
+    fn default() -> Self {
+        Self {
+            consume_enabled: true,
+            broadcast_enabled: true,
+            ordered: false,
+            retry_queues: 1,
+            max_retries: 16,
+            retry_policy: RetryPolicy::Default,
+            attributes: Attributes::new(),
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The one door to bincode, for our own records and messages between nodes.
+//!
+//! The encoding describes nothing, so a type that goes through here is frozen: a change takes a new
+//! record kind, request code or enum variant at the end.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::Malformed;
+
+/// The most that one decode may allocate.
+const MAX_DECODED_BYTES: usize = 256 << 20;
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    bincode::serde::encode_to_vec(value, bincode::config::standard()).expect("our types have known lengths")
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Malformed> {
+    let config = bincode::config::standard().with_limit::<MAX_DECODED_BYTES>();
+    match bincode::serde::borrow_decode_from_slice(bytes, config) {
+        Ok((value, read)) if read == bytes.len() => Ok(value),
+        Ok((_, read)) => Err(Malformed(format!("{} bytes are left over", bytes.len() - read))),
+        Err(error) => Err(Malformed(error.to_string())),
+    }
+}

@@ -1,0 +1,97 @@
+//! A type for each kind of number, so that one cannot be passed for another.
+
+use std::fmt;
+use std::ops::{Add, Sub};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! number {
+    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(pub $inner);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+macro_rules! counts {
+    ($name:ident) => {
+        impl Add<u64> for $name {
+            type Output = Self;
+            fn add(self, distance: u64) -> Self {
+                Self(self.0 + distance)
+            }
+        }
+
+        impl Sub for $name {
+            type Output = u64;
+            fn sub(self, earlier: Self) -> u64 {
+                self.0 - earlier.0
+            }
+        }
+    };
+}
+
+number! {
+    /// Bytes from the start of the commitlog. It names a message for ever.
+    LogPosition(u64)
+}
+number! {
+    /// Messages from the start of one queue.
+    QueueOffset(u64)
+}
+number! {
+    /// One life of a topic: a name that is deleted and created again gets a new id.
+    TopicId(u32)
+}
+number! {
+    /// One life of a consumer group.
+    GroupId(u32)
+}
+number! {
+    /// A queue's number within its topic on one broker.
+    QueueId(u32)
+}
+number! {
+    /// Milliseconds since 1970, UTC.
+    Timestamp(u64)
+}
+counts!(LogPosition);
+counts!(QueueOffset);
+
+/// One queue of one broker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct QueueKey {
+    pub topic: TopicId,
+    pub queue: QueueId,
+}
+
+impl Timestamp {
+    pub fn now() -> Self {
+        SystemTime::now().into()
+    }
+
+    /// Zero if `earlier` is in fact later, as it is after the clock steps back.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_millis(self.0.saturating_sub(earlier.0))
+    }
+}
+
+impl From<SystemTime> for Timestamp {
+    fn from(time: SystemTime) -> Self {
+        Self(time.duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_millis() as u64))
+    }
+}
+
+impl From<Timestamp> for SystemTime {
+    fn from(time: Timestamp) -> Self {
+        UNIX_EPOCH + Duration::from_millis(time.0)
+    }
+}

@@ -1,0 +1,16 @@
+//! Internal to Apogee, with no stable API: the words and byte formats that its parts share.
+
+pub mod batch;
+pub mod catalog;
+pub mod cluster;
+pub mod codec;
+mod cursor;
+mod ids;
+pub mod message_id;
+pub mod names;
+pub mod properties;
+pub mod record;
+pub mod remoting;
+
+pub use cursor::Malformed;
+pub use ids::{GroupId, LogPosition, QueueId, QueueKey, QueueOffset, Timestamp, TopicId};

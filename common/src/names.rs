@@ -1,0 +1,77 @@
+//! What a topic or a group may be called, and the names that RocketMQ clients give a meaning.
+
+/// The topic whose route a producer borrows to send to one that does not exist yet.
+pub const AUTO_CREATE_TOPIC: &str = "TBW102";
+/// The group that tools read as. It is never stored, and commits nothing.
+pub const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
+pub const RETRY_PREFIX: &str = "%RETRY%";
+pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
+
+const MAX_TOPIC_BYTES: usize = 127;
+const MAX_GROUP_TOPIC_BYTES: usize = 255;
+/// Leaves room for the prefix of the group's retry topic.
+const MAX_GROUP_BYTES: usize = MAX_GROUP_TOPIC_BYTES - RETRY_PREFIX.len();
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NameError {
+    #[error("the {0} name is empty")]
+    Empty(&'static str),
+    #[error("a {what} name of {length} bytes exceeds the limit of {limit}")]
+    TooLong { what: &'static str, length: usize, limit: usize },
+    #[error("the {what} name {name:?} holds {found:?}; use ASCII letters, digits, `%`, `-`, `_` and `|`")]
+    Character { what: &'static str, name: String, found: char },
+    #[error("`{0}` is a system topic; choose another name")]
+    Reserved(String),
+}
+
+pub fn check_topic(name: &str) -> Result<(), NameError> {
+    if name == AUTO_CREATE_TOPIC {
+        return Err(NameError::Reserved(name.into()));
+    }
+    check("topic", name, if belongs_to_group(name) { MAX_GROUP_TOPIC_BYTES } else { MAX_TOPIC_BYTES })
+}
+
+pub fn check_group(name: &str) -> Result<(), NameError> {
+    check("group", name, MAX_GROUP_BYTES)
+}
+
+pub fn retry_topic(group: &str) -> String {
+    format!("{RETRY_PREFIX}{group}")
+}
+
+/// Whether this is a group's retry or dead-letter topic.
+pub fn belongs_to_group(topic: &str) -> bool {
+    topic.starts_with(RETRY_PREFIX) || topic.starts_with(DEAD_LETTER_PREFIX)
+}
+
+fn check(what: &'static str, name: &str, limit: usize) -> Result<(), NameError> {
+    if name.is_empty() {
+        return Err(NameError::Empty(what));
+    }
+    if name.len() > limit {
+        return Err(NameError::TooLong { what, length: name.len(), limit });
+    }
+    match name.chars().find(|c| !c.is_ascii_alphanumeric() && !"%-_|".contains(*c)) {
+        Some(found) => Err(NameError::Character { what, name: name.into(), found }),
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_group_has_a_legal_retry_topic() {
+        let group = "g".repeat(MAX_GROUP_BYTES);
+        assert_eq!(check_group(&group), Ok(()));
+        assert_eq!(check_topic(&retry_topic(&group)), Ok(()));
+        assert!(matches!(check_topic(&"t".repeat(128)), Err(NameError::TooLong { limit: 127, .. })));
+    }
+
+    #[test]
+    fn a_bad_name_is_refused_with_its_character() {
+        assert!(matches!(check_topic("../orders"), Err(NameError::Character { found: '.', .. })));
+        assert_eq!(check_topic("shop%orders_v2|eu-1"), Ok(()));
+    }
+}

@@ -1,0 +1,77 @@
+//! A message's properties, as clients write them: `key 0x01 value 0x02`, over and over, with no escaping.
+
+pub const UNIQUE_ID: &str = "UNIQ_KEY";
+pub const TAG: &str = "TAGS";
+/// Holds the message's keys, separated by spaces.
+pub const KEYS: &str = "KEYS";
+pub const CLUSTER: &str = "CLUSTER";
+
+/// The length is written as a signed 16-bit number.
+pub const MAX_BYTES: usize = i16::MAX as usize;
+
+const KEY_END: u8 = 1;
+const VALUE_END: u8 = 2;
+
+/// The pairs in `encoded`. Like the Java client, it passes over a pair with no key or no value.
+pub fn iter(mut encoded: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    std::iter::from_fn(move || {
+        while !encoded.is_empty() {
+            let end = memchr::memchr(VALUE_END, encoded).unwrap_or(encoded.len());
+            let pair = &encoded[..end];
+            encoded = encoded.get(end + 1..).unwrap_or_default();
+            match pair.iter().position(|byte| *byte == KEY_END) {
+                Some(split) if split > 0 && split + 1 < pair.len() => {
+                    return Some((&pair[..split], &pair[split + 1..]));
+                }
+                _ => {}
+            }
+        }
+        None
+    })
+}
+
+/// The value of `key`. The last one counts, as it does when a client reads the pairs into a map.
+pub fn get<'a>(encoded: &'a [u8], key: &str) -> Option<&'a [u8]> {
+    iter(encoded).filter(|(found, _)| *found == key.as_bytes()).last().map(|(_, value)| value)
+}
+
+/// The keys in a value of [`KEYS`].
+pub fn split_keys(keys: &[u8]) -> impl Iterator<Item = &[u8]> {
+    keys.split(|byte| *byte == b' ').filter(|key| !key.is_empty())
+}
+
+/// Whether `text` can be a key or a value without being read as two.
+pub fn can_carry(text: &str) -> bool {
+    !text.bytes().any(|byte| byte == KEY_END || byte == VALUE_END)
+}
+
+pub fn push(encoded: &mut Vec<u8>, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
+    encoded.extend_from_slice(key.as_ref());
+    encoded.push(KEY_END);
+    encoded.extend_from_slice(value.as_ref());
+    encoded.push(VALUE_END);
+}
+
+/// The tags that an expression such as `paid || shipped` asks for, or `None` if it takes every message.
+pub fn parse_tags(expression: &str) -> Option<Vec<&str>> {
+    let tags: Vec<&str> = expression.split("||").map(str::trim).filter(|tag| !tag.is_empty()).collect();
+    (!tags.is_empty() && tags != ["*"]).then_some(tags)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn broken_pairs_are_passed_over_and_the_last_separator_is_optional() {
+        let pairs: Vec<_> = iter(b"a\x011\x02empty\x01\x02\x01nokey\x02stray\x02b\x012").collect();
+        assert_eq!(pairs, [(&b"a"[..], &b"1"[..]), (b"b", b"2")]);
+    }
+
+    #[test]
+    fn a_star_or_nothing_takes_every_tag() {
+        assert_eq!(parse_tags(" * "), None);
+        assert_eq!(parse_tags(""), None);
+        assert_eq!(parse_tags("paid|| shipped ||"), Some(vec!["paid", "shipped"]));
+    }
+}

@@ -1,0 +1,71 @@
+//! The numbers that name requests and outcomes.
+
+pub mod request {
+    pub const SEND: i32 = 10;
+    pub const PULL: i32 = 11;
+    pub const QUERY_BY_KEY: i32 = 12;
+    pub const READ_OFFSET: i32 = 14;
+    pub const COMMIT_OFFSET: i32 = 15;
+    pub const UPSERT_TOPIC: i32 = 17;
+    pub const ALL_TOPICS: i32 = 21;
+    pub const OFFSET_BY_TIME: i32 = 29;
+    pub const MAX_OFFSET: i32 = 30;
+    pub const MIN_OFFSET: i32 = 31;
+    pub const EARLIEST_TIME: i32 = 32;
+    pub const QUERY_BY_POSITION: i32 = 33;
+    pub const HEARTBEAT: i32 = 34;
+    pub const LEAVE: i32 = 35;
+    pub const GROUP_MEMBERS: i32 = 38;
+    /// From broker to client.
+    pub const REBALANCE: i32 = 40;
+    pub const CHECK_FILTER: i32 = 46;
+    pub const DELETE_SETTING: i32 = 102;
+    pub const ROUTE: i32 = 105;
+    pub const CLUSTER_INFO: i32 = 106;
+    pub const UPSERT_GROUP: i32 = 200;
+    pub const ALL_GROUPS: i32 = 201;
+    pub const TOPIC_STATS: i32 = 202;
+    pub const GROUP_CONNECTIONS: i32 = 203;
+    pub const TOPIC_LIST: i32 = 206;
+    pub const DELETE_GROUP: i32 = 207;
+    pub const GROUP_STATS: i32 = 208;
+    pub const DELETE_TOPIC: i32 = 215;
+    pub const DELETE_ROUTE: i32 = 216;
+    pub const RESET_OFFSETS: i32 = 222;
+    pub const TOPIC_GROUPS: i32 = 300;
+    pub const SEND_SHORT: i32 = 310;
+    pub const SEND_BATCH: i32 = 320;
+    pub const READ_TOPIC: i32 = 351;
+    pub const READ_GROUP: i32 = 352;
+    pub const LITE_PULL: i32 = 361;
+    /// Ours: a broker's [`Report`](crate::cluster::Report) to a nameserver.
+    pub const REPORT: i32 = 30001;
+}
+
+pub mod response {
+    pub const SUCCESS: i32 = 0;
+    pub const SYSTEM_ERROR: i32 = 1;
+    pub const BUSY: i32 = 2;
+    pub const UNSUPPORTED: i32 = 3;
+    pub const ILLEGAL_MESSAGE: i32 = 13;
+    pub const UNAVAILABLE: i32 = 14;
+    pub const NO_PERMISSION: i32 = 16;
+    pub const NO_TOPIC: i32 = 17;
+    pub const NOTHING_NEW: i32 = 19;
+    pub const NOTHING_MATCHED: i32 = 20;
+    pub const OFFSET_MOVED: i32 = 21;
+    pub const NOT_FOUND: i32 = 22;
+    pub const BAD_FILTER: i32 = 23;
+    pub const NO_SUBSCRIPTION: i32 = 24;
+    pub const STALE_SUBSCRIPTION: i32 = 25;
+    pub const NO_GROUP: i32 = 26;
+    pub const INVALID_PARAMETER: i32 = 29;
+    pub const GROUP_OFFLINE: i32 = 206;
+}
+
+/// Bits of a pull's `sysFlag`.
+pub mod pull_flag {
+    pub const COMMITS_OFFSET: i32 = 0x1;
+    pub const MAY_HOLD: i32 = 0x2;
+    pub const HAS_SUBSCRIPTION: i32 = 0x4;
+}

@@ -1,0 +1,107 @@
+//! A whole request or response that owns its bytes, and the codec that frames a stream of them.
+
+use std::fmt::Display;
+use std::io;
+
+use bytes::{Bytes, BytesMut};
+use serde::Serialize;
+use tokio_util::codec::{Decoder, Encoder};
+
+use super::{Envelope, FrameWriter, Header, MAX_FRAME_BYTES, frame_length};
+
+#[derive(Clone, Debug, Default)]
+pub struct Command {
+    pub header: Header,
+    pub body: Bytes,
+}
+
+impl Command {
+    pub fn new(envelope: Envelope) -> Self {
+        Self { header: Header { envelope, ..Header::default() }, body: Bytes::new() }
+    }
+
+    pub fn request(code: i32) -> Self {
+        Self::new(Envelope::request(code))
+    }
+
+    /// A response that is not addressed yet: see [`Command::answering`].
+    pub fn response(code: i32) -> Self {
+        Self::new(Envelope::default().response(code))
+    }
+
+    pub fn answering(mut self, request: Envelope) -> Self {
+        self.header.envelope = request.response(self.code());
+        self
+    }
+
+    pub fn field(mut self, key: &str, value: impl Display) -> Self {
+        self.header.push(key, value);
+        self
+    }
+
+    pub fn remark(mut self, remark: impl Display) -> Self {
+        self.header.remark = remark.to_string();
+        self
+    }
+
+    pub fn body(self, body: impl Into<Bytes>) -> Self {
+        Self { body: body.into(), ..self }
+    }
+
+    pub fn json(self, body: &impl Serialize) -> Self {
+        self.body(serde_json::to_vec(body).expect("our bodies have text or integer keys"))
+    }
+
+    pub fn code(&self) -> i32 {
+        self.header.envelope.code
+    }
+
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        self.encode_header(out);
+        out.extend_from_slice(&self.body);
+    }
+
+    /// Writes all of the frame but its body.
+    pub fn encode_header(&self, out: &mut Vec<u8>) {
+        let writer = FrameWriter::new(out, self.header.envelope, &self.header.remark);
+        let writer = self.header.fields().fold(writer, |writer, (key, value)| writer.field(key, value));
+        writer.finish_before(self.body.len());
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Codec;
+
+impl Decoder for Codec {
+    type Item = Command;
+    type Error = io::Error;
+
+    fn decode(&mut self, input: &mut BytesMut) -> io::Result<Option<Command>> {
+        let invalid = |error| io::Error::new(io::ErrorKind::InvalidData, error);
+        let Some(length) = frame_length(input).map_err(invalid)?.filter(|length| *length <= input.len())
+        else {
+            return Ok(None);
+        };
+        let frame = input.split_to(length).freeze();
+        let mut header = Header::default();
+        let body = frame.slice_ref(header.decode(&frame).map_err(invalid)?);
+        Ok(Some(Command { header, body }))
+    }
+}
+
+impl Encoder<Command> for Codec {
+    type Error = io::Error;
+
+    fn encode(&mut self, command: Command, out: &mut BytesMut) -> io::Result<()> {
+        let mut header = Vec::with_capacity(512);
+        command.encode_header(&mut header);
+        let length = header.len() + command.body.len();
+        if length > MAX_FRAME_BYTES {
+            let reason = format!("a frame of {length} bytes exceeds the limit of {MAX_FRAME_BYTES}");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, reason));
+        }
+        out.extend_from_slice(&header);
+        out.extend_from_slice(&command.body);
+        Ok(())
+    }
+}

@@ -1,0 +1,172 @@
+//! The asking end of a classic connection: it matches responses to requests, in any order, and hands
+//! the server's own requests to its owner.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
+
+use futures_util::{SinkExt, StreamExt};
+use parking_lot::Mutex;
+use tokio::net::TcpStream;
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+use tokio_util::codec::{FramedRead, FramedWrite};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::{Codec, Command};
+
+/// Requests that wait to be written. Past it, callers wait.
+const MAX_QUEUED: usize = 256;
+const BUFFER_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum CallError {
+    #[error("cannot connect to {address}: {reason}")]
+    Connect { address: String, reason: String },
+    #[error("the connection to {address} was lost: {reason}")]
+    Lost { address: String, reason: String },
+    #[error("{address} did not answer within {limit:?}")]
+    TimedOut { address: String, limit: Duration },
+}
+
+/// Dropping it closes the socket. It never reconnects: its owner opens another once [`Self::is_closed`].
+pub struct Connection {
+    address: String,
+    outgoing: mpsc::Sender<Command>,
+    shared: Arc<Shared>,
+    next_opaque: AtomicI32,
+    _close_on_drop: DropGuard,
+}
+
+#[derive(Default)]
+struct Shared {
+    waiting: Mutex<HashMap<i32, oneshot::Sender<Command>>>,
+    closed: CancellationToken,
+    reason: Mutex<String>,
+}
+
+impl Connection {
+    /// `on_request` gets each request from the server, and returns its response unless it is one-way.
+    pub async fn open(
+        address: &str,
+        limit: Duration,
+        on_request: impl Fn(&Command) -> Command + Send + Sync + 'static,
+    ) -> Result<Self, CallError> {
+        let connecting = async {
+            let stream = timeout(limit, TcpStream::connect(address)).await??;
+            stream.set_nodelay(true)?;
+            io::Result::Ok(stream.into_split())
+        };
+        let (input, output) = (connecting.await)
+            .map_err(|error| CallError::Connect { address: address.into(), reason: error.to_string() })?;
+        let (outgoing, queued) = mpsc::channel(MAX_QUEUED);
+        let shared = Arc::new(Shared::default());
+        let (task, responses) = (shared.clone(), outgoing.clone());
+        tokio::spawn(async move {
+            let error = tokio::select! {
+                error = read(input, &task, responses, on_request) => error,
+                Err(error) = write(output, queued) => error,
+                () = task.closed.cancelled() => return,
+            };
+            *task.reason.lock() = error.to_string();
+            task.closed.cancel();
+        });
+        let _close_on_drop = shared.closed.clone().drop_guard();
+        Ok(Self { address: address.into(), outgoing, shared, next_opaque: AtomicI32::new(1), _close_on_drop })
+    }
+
+    /// Sends a request and returns its response, whatever that one's code. Cancel-safe.
+    pub async fn call(&self, mut request: Command, limit: Duration) -> Result<Command, CallError> {
+        let opaque = self.next_opaque.fetch_add(1, Ordering::Relaxed);
+        request.header.envelope.opaque = opaque;
+        let (answer, answered) = oneshot::channel();
+        self.shared.waiting.lock().insert(opaque, answer);
+        let _forget = Forget(&self.shared, opaque);
+        self.within(limit, async {
+            self.outgoing.send(request).await.ok()?;
+            answered.await.ok()
+        })
+        .await
+    }
+
+    /// Queues a request that gets no response.
+    pub async fn send_one_way(&self, mut request: Command, limit: Duration) -> Result<(), CallError> {
+        request.header.envelope = request.header.envelope.one_way();
+        self.within(limit, async { self.outgoing.send(request).await.ok() }).await
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.shared.closed.is_cancelled()
+    }
+
+    pub async fn closed(&self) {
+        self.shared.closed.cancelled().await;
+    }
+
+    async fn within<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = Option<T>>,
+    ) -> Result<T, CallError> {
+        let address = || self.address.clone();
+        tokio::select! {
+            biased;
+            Some(done) = work => Ok(done),
+            () = self.closed() => Err(CallError::Lost { address: address(), reason: self.shared.reason.lock().clone() }),
+            () = tokio::time::sleep(limit) => Err(CallError::TimedOut { address: address(), limit }),
+        }
+    }
+}
+
+/// Takes a call off the waiting list however it ends.
+struct Forget<'a>(&'a Shared, i32);
+
+impl Drop for Forget<'_> {
+    fn drop(&mut self) {
+        self.0.waiting.lock().remove(&self.1);
+    }
+}
+
+async fn read(
+    input: OwnedReadHalf,
+    shared: &Shared,
+    responses: mpsc::Sender<Command>,
+    on_request: impl Fn(&Command) -> Command,
+) -> io::Error {
+    let mut frames = FramedRead::with_capacity(input, Codec, BUFFER_BYTES);
+    loop {
+        let command = match frames.next().await {
+            Some(Ok(command)) => command,
+            Some(Err(error)) => return error,
+            None => return io::Error::other("the server closed it"),
+        };
+        let envelope = command.header.envelope;
+        if envelope.is_response() {
+            if let Some(caller) = shared.waiting.lock().remove(&envelope.opaque) {
+                let _ = caller.send(command);
+            }
+            continue;
+        }
+        let response = on_request(&command).answering(envelope);
+        if !envelope.is_one_way() {
+            // Waiting for room here could deadlock against a server that waits for us to read.
+            let _ = responses.try_send(response);
+        }
+    }
+}
+
+async fn write(output: OwnedWriteHalf, mut queued: mpsc::Receiver<Command>) -> io::Result<()> {
+    let mut frames = FramedWrite::new(output, Codec);
+    frames.set_backpressure_boundary(BUFFER_BYTES);
+    let mut commands = Vec::new();
+    while queued.recv_many(&mut commands, MAX_QUEUED).await > 0 {
+        for command in commands.drain(..) {
+            frames.feed(command).await?;
+        }
+        frames.flush().await?;
+    }
+    Ok(())
+}

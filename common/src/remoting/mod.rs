@@ -1,0 +1,31 @@
+//! RocketMQ's classic ("remoting") protocol: frames, the bodies they carry, and a connection that asks.
+//!
+//! ```text
+//! u32 length of all that follows | u8 header encoding | u24 header length | header | body
+//! ```
+
+mod accept;
+pub mod bodies;
+mod codes;
+mod command;
+mod connection;
+mod convert;
+mod decode;
+mod encode;
+mod header;
+pub mod json;
+
+pub use accept::accept_until;
+pub use codes::{pull_flag, request, response};
+pub use command::{Codec, Command};
+pub use connection::{CallError, Connection};
+pub use decode::frame_length;
+pub use encode::FrameWriter;
+pub use header::{Encoding, Envelope, FieldError, Header, Language};
+
+/// The largest frame, its length included. Every official client has the same limit.
+pub const MAX_FRAME_BYTES: usize = 16 << 20;
+/// The largest header. Properties of 32 KiB fit even if JSON escapes every byte.
+pub const MAX_HEADER_BYTES: usize = 256 << 10;
+/// The protocol version we claim: that of RocketMQ 5.5.0. Clients switch features on by it.
+pub const VERSION: i32 = 513;

@@ -1,0 +1,1 @@
+//! Internal to Apogee: client protocols, turned into broker calls.

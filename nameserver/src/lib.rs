@@ -1,0 +1,1 @@
+//! Internal to Apogee: routes and broker liveness.

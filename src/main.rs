@@ -1,0 +1,65 @@
+//! The `apogee` binary: its commands, and the exit code that each outcome gets.
+
+mod bench;
+mod cluster;
+mod output;
+mod server;
+mod store;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::output::Output;
+
+/// A message broker for RocketMQ clients that never loses what it acknowledged.
+#[derive(Parser)]
+#[command(version, after_help = "Start with `apogee serve`, then `apogee send orders hello`.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON for scripts, in place of text for people
+    #[arg(long, global = true, display_order = 900)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Server(server::Command),
+    #[command(flatten)]
+    Cluster(cluster::Command),
+    /// Check, print or repair a stopped broker's data
+    #[command(subcommand)]
+    Store(store::Command),
+    /// Put load on a cluster and measure it
+    Bench(bench::Args),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    match run(cli.command, Output { json: cli.json }) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if output::reader_left(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command, output: Output) -> anyhow::Result<()> {
+    match command {
+        Command::Server(command) => server::run(command, output),
+        Command::Cluster(command) => cluster::run(command, output),
+        Command::Store(command) => store::run(command, output),
+        Command::Bench(args) => bench::run(args, output),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "apogee", &mut script);
+            output::line(String::from_utf8(script)?.trim_end())
+        }
+    }
+}

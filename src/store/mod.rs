@@ -1,0 +1,5 @@
+#[derive(clap::Subcommand)]
+pub enum Command {}
+pub fn run(command: Command, _: crate::output::Output) -> anyhow::Result<()> {
+    match command {}
+}

@@ -1,0 +1,1 @@
+//! Internal to Apogee: the commitlog, its indexes and recovery.
