@@ -1,0 +1,153 @@
+"""Puts the same load on Apogee and on Apache RocketMQ, in turn, and prints a table of the results.
+
+A whole run takes about 14 minutes, 10 GB of memory and 40 GB of disk. Run nothing else meanwhile.
+It needs Linux, and for RocketMQ, Java 17 and Maven. APOGEE_BIN names a binary to use in place of
+a fresh release build. The exit status is 1 if a row could not be measured.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+import machine
+import rocketmq
+import servers
+from load import Load
+from machine import GB
+from rows import APOGEE_ONLY, ROWS, Plan, Series, Trial
+from servers import APOGEE, SERVERS
+from table import Table
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def _some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        if unknown := set(text.split(",")).difference(choices):
+            raise argparse.ArgumentTypeError(f"`{min(unknown)}` is not in {','.join(choices)}")
+        return [choice for choice in choices if choice in text.split(",")]
+
+    return parse
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "bench/run", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    option = parser.add_argument
+    option("--rows", type=_some_of(ROWS), default=",".join(ROWS), help="what to measure")
+    option("--servers", type=_some_of(SERVERS), default=",".join(SERVERS), help="what to run")
+    option("--rounds", type=int, default=5, help="rounds of each row")
+    option("--seconds", type=float, default=3, help="the length of a round of sends")
+    option("--warm-seconds", type=float, default=90, help="the cap on warming RocketMQ's sends")
+    option("--backlog-gb", type=float, default=1, help="the bodies that a round of pulls reads")
+    option("--stored-gb", type=float, nargs=2, default=[2, 20], help="the bodies kept at a restart")
+    option("--heap", default="8g", help="the heap of RocketMQ's broker")
+    option("--directory", type=Path, default=ROOT / "target/bench", help="for data and results")
+    arguments = parser.parse_args()
+    sizes = [arguments.backlog_gb, *arguments.stored_gb]
+    if min(arguments.rounds, arguments.seconds, arguments.warm_seconds, *sizes) <= 0:
+        parser.error("counts, times and sizes must be more than 0")
+    arguments.stored_gb.sort()
+    return arguments
+
+
+def _binary() -> Path:
+    if given := os.environ.get("APOGEE_BIN"):
+        return Path(shutil.which(given) or sys.exit(f"APOGEE_BIN: cannot run {given}")).resolve()
+    command = ["cargo", "build", "--release", "--locked", "--bin", "apogee"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/apogee"
+
+
+def _check_space(directory: Path, plan: Plan, rows: list[str], names: list[str]) -> None:
+    """Allows for the largest store: Apogee's at 1 GB/s, or RocketMQ's at a tenth of that."""
+    row_seconds = plan.rounds * plan.seconds + 1
+    stores = [1.5 * plan.backlog_gb + row_seconds]
+    if APOGEE in names:
+        stores += [2 * row_seconds] if "queues" in rows else []
+        stores += [1.5 * plan.stored_gb[1] + plan.rounds] if "restart" in rows else []
+    if names != [APOGEE]:
+        stores += [1.5 * plan.backlog_gb + (plan.warm_seconds + 3 * row_seconds) / 10]
+    needed, free = max(stores) + 5, shutil.disk_usage(directory).free / GB
+    if free < needed:
+        sys.exit(f"This needs {needed:.0f} GB in {directory}, which has {free:.0f} GB free.")
+
+
+@contextlib.contextmanager
+def _step(name: str, errors: list[str]) -> Iterator[None]:
+    """Notes a failure and goes on, so that one bad row does not cost the others."""
+    print(f"{time.strftime('%T')} {name}", file=sys.stderr)
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        errors.append(f"{name}: {error}")
+        print(errors[-1], file=sys.stderr)
+
+
+def _starts(name: str, rows: list[str]) -> list[list[str]]:
+    """The rows for each start of a server: Apogee fills disks fast, and a JVM warms slowly."""
+    if name == APOGEE:
+        return [[row] for row in rows]
+    shared = [row for row in rows if row not in APOGEE_ONLY]
+    return [shared] if shared else []
+
+
+def main() -> None:
+    arguments = _arguments()
+    plan = Plan(*(getattr(arguments, field.name) for field in dataclasses.fields(Plan)))
+    directory: Path = arguments.directory
+    directory.mkdir(parents=True, exist_ok=True)
+    binary = _binary()
+    if arguments.servers != [APOGEE]:
+        if not (shutil.which("java") and shutil.which("mvn")):
+            sys.exit("RocketMQ needs Java and Maven. Install them, or pass --servers apogee.")
+        rocketmq.classpath(rocketmq.SERVER)
+    _check_space(directory, plan, arguments.rows, arguments.servers)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    results: dict[str, Series] = {}
+    errors: list[str] = []
+    began = time.monotonic()
+    try:
+        with tempfile.TemporaryDirectory(prefix="data-", dir=directory) as data:
+            machine.settle()
+            for name in arguments.servers:
+                for rows in _starts(name, arguments.rows):
+                    with (
+                        _step(name, errors),
+                        servers.fresh(name, Path(data), binary, arguments.heap) as server,
+                    ):
+                        trial = Trial(Load(binary, server), plan, results.setdefault(name, {}))
+                        trial.idle()
+                        if name != APOGEE:
+                            trial.warm_sends()
+                        for row in rows:
+                            with _step(f"{name}, {row}", errors):
+                                ROWS[row](trial)
+    except KeyboardInterrupt:
+        errors.append("interrupted")
+
+    description = machine.describe(directory)
+    raw = {"machine": description, "plan": plan, "results": results, "errors": errors}
+    path = directory / time.strftime("%Y%m%d-%H%M%S.json")
+    path.write_text(json.dumps(raw, indent=1, default=dataclasses.asdict))
+    print(Table(results, plan))
+    print(f"- Machine: {description}.")
+    print(f"\nTook {time.monotonic() - began:.0f} s. Every round is in {path}", file=sys.stderr)
+    if errors:
+        sys.exit("\n".join(["The table is incomplete:", *errors]))
+
+
+if __name__ == "__main__":
+    main()

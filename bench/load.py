@@ -1,0 +1,87 @@
+"""Runs `apogee bench` against a server, and measures the server meanwhile."""
+
+import contextlib
+import json
+import resource
+import subprocess
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import machine
+from servers import Server
+
+SAMPLE_SECONDS = 0.05
+# The generator bounds each of its waits. This stops a server that answers, but at a crawl.
+ROUND_LIMIT_SECONDS = 900
+
+
+@dataclass
+class Round:
+    figures: dict[str, float]
+    """Each name ends in its unit, unless it is a count."""
+    report: dict[str, Any] = field(default_factory=dict)
+    """All that `apogee bench --json` printed."""
+
+
+@dataclass
+class Load:
+    binary: Path
+    server: Server
+
+    @contextlib.contextmanager
+    def running(self, arguments: str) -> Iterator[subprocess.Popen[str]]:
+        """The generator, until the block ends."""
+        command = [str(self.binary), "bench", "--json", "-n", self.server.nameserver]
+        with subprocess.Popen(
+            command + arguments.split(), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        ) as generator:
+            try:
+                yield generator
+            finally:
+                generator.kill()
+
+    def run(self, arguments: str) -> Round:
+        """One run of the generator. Failed sends are a result, and not an error."""
+        pid = self.server.pid
+        cpu, disk_read = machine.cpu_seconds(pid), machine.bytes_read_from_disk(pid)
+        own_before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        report, peak_mb = self._watch(arguments)
+        own = resource.getrusage(resource.RUSAGE_CHILDREN)
+        figures = {"peak_mb": peak_mb}
+        if flow := report.get("delivered") or report.get("pulled") or report.get("sent"):
+            if not flow["messages"]:
+                raise RuntimeError(f"`apogee bench {arguments}` moved no message: {report}")
+            sent = report.get("sent")
+            each_us = 1e6 / flow["messages"]
+            figures |= {
+                "messages": flow["messages"],
+                "per_second": (sent or flow)["per_second"],
+                "p50_us": flow["latency_us"]["p50"],
+                "p99_us": flow["latency_us"]["p99"],
+                "failed": sent["failed"] if sent else 0,
+                "undelivered": max(0, sent["messages"] - flow["messages"]) if sent else 0,
+                "cpu_us": (machine.cpu_seconds(pid) - cpu) * each_us,
+                "disk_share": (machine.bytes_read_from_disk(pid) - disk_read) / flow["body_bytes"],
+                "load_user_us": (own.ru_utime - own_before.ru_utime) * each_us,
+                "load_system_us": (own.ru_stime - own_before.ru_stime) * each_us,
+            }
+        if (seconds := report.get("catch_up", {}).get("seconds")) is not None:
+            figures["caught_up_s"] = seconds
+        return Round(figures, report)
+
+    def _watch(self, arguments: str) -> tuple[dict[str, Any], float]:
+        """The generator's report, and the most memory that the server had meanwhile."""
+        deadline = time.monotonic() + ROUND_LIMIT_SECONDS
+        peak_mb = 0.0
+        with self.running(arguments) as generator:
+            while time.monotonic() < deadline:
+                peak_mb = max(peak_mb, machine.anonymous_mb(self.server.pid))
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    report, errors = generator.communicate(timeout=SAMPLE_SECONDS)
+                    if not report:
+                        raise RuntimeError(f"`apogee bench {arguments}` failed: {errors.strip()}")
+                    return json.loads(report), max(peak_mb, machine.anonymous_mb(self.server.pid))
+        raise RuntimeError(f"`apogee bench {arguments}` took over {ROUND_LIMIT_SECONDS} s")

@@ -1,0 +1,99 @@
+"""The servers under test, each started from an empty directory that goes when it does."""
+
+import contextlib
+import json
+import select
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import machine
+from rocketmq import RocketMQ
+
+APOGEE = "apogee"
+ROCKETMQ = "rocketmq"
+ROCKETMQ_SYNC = "rocketmq-sync"
+SERVERS = [APOGEE, ROCKETMQ, ROCKETMQ_SYNC]
+START_SECONDS = 60
+
+
+class Apogee:
+    """`apogee serve` with its default settings, for the length of a `with` block."""
+
+    def __init__(self, binary: Path, directory: Path) -> None:
+        self.data = directory / "data"
+        self.nameserver = self._broker = "127.0.0.1:0"
+        self._binary = binary
+        self._log = directory / "apogee.log"
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def __enter__(self) -> Self:
+        self.start()
+        try:
+            self.wait_until_ready()
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        status = self._process.poll()
+        self.kill()
+        if status is not None:
+            raise RuntimeError(f"Apogee exited with status {status}. {self._last_words()}")
+
+    def start(self) -> float:
+        """Starts the process, on the same ports as last time, and returns when that was."""
+        command = [str(self._binary), "serve", "--json", "--data-dir", str(self.data)]
+        command += ["--listen", self._broker, "--nameserver-listen", self.nameserver]
+        with self._log.open("ab") as log:
+            started = time.time()
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
+            )
+        return started
+
+    def wait_until_ready(self) -> None:
+        output = self._process.stdout
+        assert output is not None
+        line = select.select([output], [], [], START_SECONDS)[0] and output.readline()
+        if not line:
+            raise RuntimeError(f"Apogee did not start. {self._last_words()}")
+        addresses = json.loads(line)
+        self.nameserver, self._broker = addresses["nameserver"][0], addresses["broker"][0]
+
+    def kill(self) -> None:
+        with self._process:
+            self._process.kill()
+
+    def _last_words(self) -> str:
+        return f"It said:\n{self._log.read_text(errors='replace')[-4000:]}"
+
+
+Server = Apogee | RocketMQ
+
+
+@contextlib.contextmanager
+def _scratch(directory: Path) -> Iterator[Path]:
+    directory.mkdir()
+    try:
+        yield directory
+    finally:
+        shutil.rmtree(directory)
+        machine.settle()
+
+
+@contextlib.contextmanager
+def fresh(name: str, parent: Path, binary: Path, heap: str) -> Iterator[Server]:
+    """One of `SERVERS`. `binary` is Apogee's, and `heap` is RocketMQ's."""
+    flush = {"flushDiskType": "SYNC_FLUSH"} if name == ROCKETMQ_SYNC else {}
+    with _scratch(parent / name) as directory:
+        server = Apogee(binary, directory) if name == APOGEE else RocketMQ(directory, heap, flush)
+        with server:
+            yield server
