@@ -1,0 +1,138 @@
+"""Drives PyPI's `rocketmq`: answers each line of JSON on stdin with one on stdout."""
+
+import json
+import os
+import re
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+from rocketmq import client, exceptions  # type: ignore[import-untyped]
+
+NAMESERVER = os.environ["NAMESRV_ADDR"]
+TIMEOUT_MILLIS = 20_000
+# Above the broker's limit, so that it is the broker that refuses.
+MAX_MESSAGE_BYTES = 12 << 20
+# The library cannot list a message's properties, so it is asked for the ones the tests use.
+PROPERTIES = sys.argv[1:]
+REFUSAL = re.compile(r"error remark:(?P<remark>.*), error code:(?P<code>\d+)")
+
+Json = dict[str, Any]
+
+
+class Driver:
+    """Each public method is an operation."""
+
+    def __init__(self) -> None:
+        self._producer = client.Producer(
+            "python-producer", timeout=TIMEOUT_MILLIS, max_message_size=MAX_MESSAGE_BYTES
+        )
+        self._puller = client.PullConsumer("python-puller")
+        for started in (self._producer, self._puller):
+            started.set_namesrv_addr(NAMESERVER)
+            started.start()
+        self._subscriptions: dict[str, tuple[Any, list[Json]]] = {}
+
+    def send(self, request: Json) -> Json:
+        return receipt(self._producer.send_sync(*messages(request)))
+
+    def send_batch(self, request: Json) -> Json:
+        return receipt(self._producer.send_batch(messages(request)))
+
+    def send_oneway(self, request: Json) -> None:
+        self._producer.send_oneway(*messages(request))
+
+    def send_delayed(self, request: Json) -> None:
+        (message,) = messages(request)
+        message.set_delay_time_level(1)
+        self._producer.send_sync(message)
+
+    def subscribe(self, request: Json) -> None:
+        inbox: list[Json] = []
+        consumer = client.PushConsumer(request["group"])
+        consumer.set_namesrv_addr(NAMESERVER)
+        consumer.set_instance_name(uuid.uuid4().hex)
+        consumer.subscribe(request["topic"], lambda m: inbox.append(delivery(m)), request["tags"])
+        consumer.start()
+        self._subscriptions[request["group"]] = consumer, inbox
+
+    def received(self, request: Json) -> list[Json]:
+        _, inbox = self._subscriptions[request["group"]]
+        return list(inbox)
+
+    def unsubscribe(self, request: Json) -> None:
+        consumer, _ = self._subscriptions.pop(request["group"])
+        consumer.shutdown()
+
+    def pull(self, request: Json) -> Json:
+        """Reads a topic of one queue to its end: the library can neither stop early nor wait."""
+        queue = f"{request['topic'].encode()!r}@0"
+        self._puller.offset_table[queue] = request["offset"]
+        found = self._puller.pull(request["topic"], request["tags"], request["limit"])
+        deliveries = [delivery(message) for message in found]
+        return {"deliveries": deliveries, "next": self._puller.offset_table[queue]}
+
+
+def messages(request: Json) -> list[Any]:
+    built = []
+    for fields in request["messages"]:
+        message = client.Message(request["topic"])
+        message.set_body(fields["body"])
+        message.set_tags(fields["tag"])
+        message.set_keys(fields["keys"])
+        for name, value in fields["properties"].items():
+            message.set_property(name, value)
+        built.append(message)
+    return built
+
+
+def receipt(result: Any) -> Json:
+    if result.status != client.SendStatus.OK:
+        raise exceptions.ProducerException(repr(result))
+    return {"offset": result.offset, "unique_id": result.msg_id}
+
+
+def delivery(message: Any) -> Json:
+    properties = {name: message.get_property(name).decode() for name in PROPERTIES}
+    return {
+        "body": message.body.decode(),
+        "tag": message.tags.decode(),
+        "keys": message.keys.decode(),
+        "properties": {name: value for name, value in properties.items() if value},
+        "topic": message.topic,
+        "queue": message.queue_id,
+        "offset": message.queue_offset,
+        "unique_id": message.id,
+        "stored_at": message.store_timestamp,
+        "stored_size": message.store_size,
+    }
+
+
+def log() -> bytes:
+    return b"".join(file.read_bytes() for file in Path.home().glob("logs/rocketmq-cpp/*.log*"))
+
+
+def answer(driver: Driver, request: Json) -> Json:
+    logged = len(log()) if request["op"].startswith("send") else None
+    try:
+        return {"result": getattr(driver, request["op"])(request)}
+    except exceptions.RocketMQException as error:
+        # The library reports any refused send as a missing route. Only its log has the reason.
+        if logged and (refusal := REFUSAL.search(log()[logged:].decode(errors="replace"))):
+            return {"error": refusal["remark"], "code": int(refusal["code"])}
+        return {"error": str(error)}
+
+
+def main() -> None:
+    # The C++ library prints to stdout, which must carry only answers.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    driver = Driver()
+    for line in sys.stdin:
+        print(json.dumps(answer(driver, json.loads(line))), file=answers, flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
