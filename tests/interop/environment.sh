@@ -1,0 +1,19 @@
+# Sourced by `run` and `lint`: enters this folder and its virtual environment, made if need be.
+
+cd "$(dirname "${BASH_SOURCE[0]}")" || exit
+
+for tool in python3 java javac mvn go; do
+  if ! command -v "$tool" >/dev/null; then
+    echo "The interop suite needs \`$tool\`. Install Python 3.11, JDK 17, Maven and Go." >&2
+    exit 1
+  fi
+done
+
+if ! cmp -s requirements.txt .venv/requirements.txt; then
+  python3 -m venv --clear .venv
+  .venv/bin/pip install --quiet --disable-pip-version-check -r requirements.txt
+  cp requirements.txt .venv/
+fi
+
+export PATH="$PWD/.venv/bin:$PATH"
+export PYTHONPYCACHEPREFIX="$PWD/.build/pycache"

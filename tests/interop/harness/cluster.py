@@ -1,0 +1,57 @@
+"""A server and the clients around it."""
+
+import contextlib
+import itertools
+from pathlib import Path
+
+from harness.client import Client
+from harness.messages import Delivery, unique
+from harness.waiting import becomes, eventually
+
+
+class Cluster(contextlib.ExitStack):
+    """Starts clients of one nameserver on demand, and kills them when its `with` block ends."""
+
+    def __init__(self, nameserver: str, broker: str, directory: Path) -> None:
+        super().__init__()
+        self.nameserver = nameserver
+        self.broker = broker
+        self._directory = directory
+        self._numbers = itertools.count()
+        self._shared: dict[str, Client] = {}
+
+    def start(self, name: str, *jvm_flags: str) -> Client:
+        """A new process."""
+        directory = self._directory / f"{name}-{next(self._numbers)}"
+        return self.enter_context(Client(name, self.nameserver, directory, jvm_flags))
+
+    def client(self, name: str) -> Client:
+        """The process that tests share, since a JVM takes seconds to start."""
+        if name not in self._shared:
+            self._shared[name] = self.start("java5" if name == "witness" else name)
+        return self._shared[name]
+
+    @property
+    def witness(self) -> Client:
+        """A Java 5 client of its own, which prepares tests and checks what other clients did."""
+        return self.client("witness")
+
+    def topic(self, queues: int = 1) -> str:
+        """A new topic."""
+        topic = unique("topic")
+        self.witness.call("put_topic", address=self.broker, topic=topic, queues=queues)
+        self.expect_route(topic, queues)
+        return topic
+
+    def expect_route(self, topic: str, queues: int) -> None:
+        becomes(lambda: self.witness.call("queue_count", topic=topic), queues)
+
+    def stored(self, topic: str, count: int) -> list[Delivery]:
+        """Waits until a topic of one queue holds this many messages, and returns them."""
+
+        def read() -> list[Delivery]:
+            deliveries = self.witness.pull(topic).deliveries
+            assert len(deliveries) == count
+            return deliveries
+
+        return eventually(read)
