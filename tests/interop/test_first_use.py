@@ -20,7 +20,7 @@ def test_a_send_creates_its_topic_and_a_later_subscriber_gets_it(
         consumer.expect(messages)
 
 
-# On Apache RocketMQ a new consumer of an empty queue starts wherever the end is when it asks.
+# Against Apache RocketMQ this is a race, which the consumer nearly always wins.
 @pytest.mark.apogee_only
 def test_a_subscriber_to_an_empty_topic_misses_nothing(cluster: Cluster, client: Client) -> None:
     topic, messages = cluster.topic(queues=4), numbered("at once", 8)

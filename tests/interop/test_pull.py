@@ -57,13 +57,13 @@ def test_a_long_poll_is_held_until_a_message_comes(cluster: Cluster, client: Cli
     assert answered_promptly
 
 
-@pytest.mark.apogee_only
 @pytest.mark.parametrize("name", [*JAVA, "go"])
 def test_a_pull_past_the_end_is_not_sent_back_to_the_start(
     cluster: Cluster, client: Client
 ) -> None:
     topic = cluster.topic()
     cluster.witness.spread(topic, numbered("old", 3))
+    cluster.stored(topic, 3)
 
     pulled = client.pull(topic, offset=100)
 

@@ -36,7 +36,7 @@ class Delivery:
     def parse(cls, report: dict[str, Any]) -> Self:
         # Clients and servers add properties of their own.
         ours = {name: value for name, value in report["properties"].items() if name in PROPERTIES}
-        message = Message(report["body"], report["tag"], report["keys"], ours)
+        message = Message(report["body"], report.get("tag", ""), report.get("keys", ""), ours)
         return cls(message, *(report[place.name] for place in fields(cls)[1:]))
 
 
