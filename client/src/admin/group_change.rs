@@ -1,0 +1,102 @@
+//! Creating a group, or changing one.
+
+use apogee_common::names;
+use apogee_common::remoting::{Command, request};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::attributes::Patch;
+use super::{Admin, Intent};
+use crate::{Error, Result};
+
+impl Admin {
+    /// Creates a group on every broker that lacks it. If none does, that is [`Error::GroupExists`].
+    ///
+    /// Unless the brokers forbid it, a group's first consumer creates it too.
+    pub fn create_group(&self, name: impl Into<String>) -> GroupChange {
+        self.change_group(name.into(), Intent::Create)
+    }
+
+    /// Changes a group on every broker that has it. What is not set stays as it is.
+    pub fn update_group(&self, name: impl Into<String>) -> GroupChange {
+        self.change_group(name.into(), Intent::Update)
+    }
+
+    fn change_group(&self, name: String, intent: Intent) -> GroupChange {
+        GroupChange { admin: self.clone(), name, intent, settings: Map::new(), attributes: Patch::default() }
+    }
+}
+
+/// The options of [`Admin::create_group`] and [`Admin::update_group`].
+#[derive(Debug)]
+#[must_use = "nothing happens until this is awaited"]
+pub struct GroupChange {
+    admin: Admin,
+    name: String,
+    intent: Intent,
+    /// By the protocol's names.
+    settings: Map<String, Value>,
+    attributes: Patch,
+}
+
+/// A change replaces every setting, so they stay JSON here: those that we do not know go back as they came.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct RawGroups {
+    subscription_group_table: std::collections::BTreeMap<String, Map<String, Value>>,
+}
+
+impl GroupChange {
+    /// Whether its members may consume. A new group's may.
+    pub fn enabled(mut self, enabled: bool) -> Self {
+        self.settings.insert("consumeEnable".into(), enabled.into());
+        self
+    }
+
+    /// How often a broker retries a failed message before it becomes a dead letter: 16 for a new group.
+    pub fn max_retries(mut self, count: u32) -> Self {
+        self.settings.insert("retryMaxTimes".into(), i32::try_from(count).unwrap_or(i32::MAX).into());
+        self
+    }
+
+    /// Sets an attribute.
+    pub fn attribute(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.attributes.0.insert(name.into(), Some(value.into()));
+        self
+    }
+
+    /// Removes an attribute, if it is there.
+    pub fn remove_attribute(mut self, name: impl Into<String>) -> Self {
+        self.attributes.0.insert(name.into(), None);
+        self
+    }
+
+    async fn run(self) -> Result<()> {
+        names::check_group(&self.name).map_err(Error::name)?;
+        let mut has_changed = false;
+        for (broker, reply) in self.admin.ask_all(Command::request(request::ALL_GROUPS)).await? {
+            let current = reply.json::<RawGroups>()?.subscription_group_table.remove(&self.name);
+            if current.is_some() != (self.intent == Intent::Update) {
+                continue;
+            }
+            let mut settings = current.unwrap_or_default();
+            let attributes = settings.remove("attributes").and_then(|all| serde_json::from_value(all).ok());
+            settings.insert(
+                "attributes".into(),
+                json!(self.attributes.entries(&attributes.unwrap_or_default())?),
+            );
+            settings.insert("groupName".into(), json!(self.name));
+            settings.extend(self.settings.clone());
+            let request = Command::request(request::UPSERT_GROUP).json(&settings);
+            self.admin.client.brokers.ask(&broker.address, request).await?;
+            has_changed = true;
+        }
+        match self.intent {
+            _ if has_changed => Ok(()),
+            Intent::Create => Err(Error::GroupExists { group: self.name }),
+            Intent::Update => Err(Error::NoGroup { group: self.name }),
+        }
+    }
+}
+
+awaitable!(GroupChange => ());

@@ -1,0 +1,159 @@
+//! Listing, describing and deleting groups.
+
+use std::collections::BTreeMap;
+
+use apogee_common::names;
+use apogee_common::remoting::bodies::{AllGroups, GroupConnections, GroupData, GroupStats, OffsetTable};
+use apogee_common::remoting::{Command, request, response};
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::{Admin, MAX_CONCURRENT_REQUESTS, unsigned};
+use crate::route::Broker;
+use crate::{Error, Queue, Result};
+
+const SYSTEM_GROUPS: &[&str] = &[names::TOOLS_GROUP, "FILTERSRV_CONSUMER", "SELF_TEST_C_GROUP"];
+const SYSTEM_PREFIXES: &[&str] = &["CID_ONS", "CID_RMQ_SYS_"];
+
+/// A consumer group: its settings, who is in it, and how far it has come.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Group {
+    /// Its name.
+    pub name: String,
+    /// Whether its members may consume.
+    pub enabled: bool,
+    /// How often a broker retries a failed message before it becomes a dead letter.
+    pub max_retries: u32,
+    /// Its attributes.
+    pub attributes: BTreeMap<String, String>,
+    /// Whether the brokers made it for their own use.
+    pub is_system: bool,
+    /// The members that are connected now, by id.
+    pub members: Vec<Member>,
+    /// Its place in each queue of the topics that it reads, by topic and queue.
+    pub progress: Vec<QueueProgress>,
+}
+
+impl Group {
+    /// How many messages lie past its committed offsets, whatever their tags.
+    pub fn lag(&self) -> u64 {
+        self.progress.iter().map(QueueProgress::lag).fold(0, u64::saturating_add)
+    }
+}
+
+/// A consumer that is connected.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Member {
+    /// The id that it chose.
+    pub id: String,
+    /// Where it connects from.
+    pub address: String,
+    /// What its client is written in, such as `JAVA`.
+    pub language: String,
+}
+
+/// A group's place in one queue.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct QueueProgress {
+    /// The queue's topic.
+    pub topic: String,
+    /// The queue.
+    pub queue: Queue,
+    /// The offset that the group reads next.
+    pub committed: u64,
+    /// The offset that the next message will get.
+    pub end: u64,
+}
+
+impl QueueProgress {
+    /// How many messages lie past the committed offset.
+    pub fn lag(&self) -> u64 {
+        self.end.saturating_sub(self.committed)
+    }
+}
+
+/// The brokers that have a group, each with its settings for it. Never empty.
+type Holders = Vec<(Broker, GroupData)>;
+
+impl Admin {
+    /// Every group, by name.
+    pub async fn groups(&self) -> Result<Vec<Group>> {
+        let described =
+            self.all_groups().await?.into_iter().map(|(name, holders)| self.describe(name, holders));
+        stream::iter(described.collect::<Vec<_>>()).buffered(MAX_CONCURRENT_REQUESTS).try_collect().await
+    }
+
+    /// One group.
+    pub async fn group(&self, name: &str) -> Result<Group> {
+        self.describe(name.into(), self.group_holders(name).await?).await
+    }
+
+    /// Deletes a group with its offsets, its retry topic and its dead letters. A live member creates it again.
+    pub async fn delete_group(&self, name: &str) -> Result<()> {
+        for (broker, _) in self.group_holders(name).await? {
+            let request =
+                Command::request(request::DELETE_GROUP).field("groupName", name).field("cleanOffset", true);
+            self.client.brokers.ask(&broker.address, request).await?;
+        }
+        for prefix in [names::RETRY_PREFIX, names::DEAD_LETTER_PREFIX] {
+            match self.delete_topic(&format!("{prefix}{name}")).await {
+                Ok(()) | Err(Error::NoTopic { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// From the list of all, since asking for one group creates it.
+    pub(super) async fn group_holders(&self, name: &str) -> Result<Holders> {
+        self.all_groups().await?.remove(name).ok_or_else(|| Error::NoGroup { group: name.into() })
+    }
+
+    async fn all_groups(&self) -> Result<BTreeMap<String, Holders>> {
+        let mut groups = BTreeMap::<_, Holders>::new();
+        for (broker, reply) in self.ask_all(Command::request(request::ALL_GROUPS)).await? {
+            for (name, data) in reply.json::<AllGroups>()?.subscription_group_table {
+                groups.entry(name).or_default().push((broker.clone(), data));
+            }
+        }
+        Ok(groups)
+    }
+
+    async fn describe(&self, name: String, holders: Holders) -> Result<Group> {
+        let (mut members, mut progress) = (BTreeMap::new(), Vec::new());
+        let request = |code| Command::request(code).field("consumerGroup", &name);
+        for (broker, _) in &holders {
+            let (pool, address) = (&self.client.brokers, &broker.address);
+            let online =
+                pool.find(address, request(request::GROUP_CONNECTIONS), response::GROUP_OFFLINE).await?;
+            let online: Option<GroupConnections> = online.map(|reply| reply.json()).transpose()?;
+            for data in online.unwrap_or_default().connection_set {
+                let member =
+                    Member { id: data.client_id, address: data.client_addr, language: data.language };
+                members.entry(member.id.clone()).or_insert(member);
+            }
+            let stats: OffsetTable<GroupStats> =
+                pool.ask(address, request(request::GROUP_STATS)).await?.json()?;
+            progress.extend(stats.offset_table.into_iter().map(|(queue, stats)| QueueProgress {
+                topic: queue.0.topic,
+                queue: broker.queue(queue.0.queue_id),
+                committed: unsigned(stats.consumer_offset),
+                end: unsigned(stats.broker_offset),
+            }));
+        }
+        progress.sort_by(|a, b| (&a.topic, &a.queue).cmp(&(&b.topic, &b.queue)));
+        let settings = &holders[0].1;
+        Ok(Group {
+            enabled: holders.iter().any(|(_, settings)| settings.consume_enable),
+            max_retries: settings.retry_max_times.try_into().unwrap_or(0),
+            attributes: settings.attributes.clone(),
+            is_system: SYSTEM_GROUPS.contains(&&*name)
+                || SYSTEM_PREFIXES.iter().any(|start| name.starts_with(start)),
+            members: members.into_values().collect(),
+            progress,
+            name,
+        })
+    }
+}

@@ -1,0 +1,81 @@
+//! Managing a cluster: its topics, its groups, and the messages that it holds.
+//!
+//! ```no_run
+//! # async fn example(client: apogee_client::Client) -> apogee_client::Result<()> {
+//! let admin = client.admin();
+//! admin.create_topic("orders").queues(16).await?;
+//! println!("billing is {} messages behind", admin.group("billing").await?.lag());
+//! admin.reset_group("billing", "orders", apogee_client::Start::Earliest).await?;
+//! # Ok(()) }
+//! ```
+
+mod attributes;
+mod group_change;
+mod groups;
+mod messages;
+mod reset;
+mod topic_change;
+mod topics;
+
+use apogee_common::remoting::Command;
+use futures_util::future::try_join_all;
+
+pub use self::group_change::GroupChange;
+pub use self::groups::{Group, Member, QueueProgress};
+pub use self::messages::Search;
+pub use self::reset::Reset;
+pub use self::topic_change::TopicChange;
+pub use self::topics::{QueueBounds, Topic};
+use crate::pool::Reply;
+use crate::route::{Broker, Route};
+use crate::{Client, Error, Queue, Result};
+
+/// How many requests one call may have out at a time, for work that takes one for each group or queue.
+const MAX_CONCURRENT_REQUESTS: usize = 32;
+
+/// The calls of [`Client::admin`]. Each covers every broker that the nameservers list, and fails if one does.
+#[derive(Clone, Debug)]
+pub struct Admin {
+    client: Client,
+}
+
+/// Whether a change makes something new or alters what is there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Intent {
+    Create,
+    Update,
+}
+
+impl Admin {
+    pub(crate) fn new(client: Client) -> Self {
+        Self { client }
+    }
+
+    async fn route(&self, topic: &str) -> Result<Route> {
+        if let Some(route) = self.client.nameservers.route(topic).await? {
+            return Ok(route);
+        }
+        self.client.nameservers.brokers().await?;
+        Err(Error::NoTopic { topic: topic.into() })
+    }
+
+    /// Each broker's answer, in the order of their names.
+    async fn ask_all(&self, request: Command) -> Result<Vec<(Broker, Reply)>> {
+        let request = &request;
+        let calls = self.client.nameservers.brokers().await?.into_iter().map(|broker| async move {
+            self.client.brokers.ask(&broker.address, request.clone()).await.map(|reply| (broker, reply))
+        });
+        try_join_all(calls).await
+    }
+}
+
+fn no_queue(topic: &str, queue: &Queue) -> Error {
+    Error::invalid(format_args!(
+        "`{topic}` has no queue {queue}; list its queues with `apogee topic show {topic}`"
+    ))
+}
+
+/// The protocol's numbers are signed, and -1 stands for none.
+fn unsigned(number: i64) -> u64 {
+    number.try_into().unwrap_or(0)
+}

@@ -1,0 +1,97 @@
+//! Moving a group's offsets.
+
+use std::collections::BTreeMap;
+
+use apogee_common::Timestamp;
+use apogee_common::remoting::bodies::OffsetTable;
+use apogee_common::remoting::{Command, request};
+
+use super::{Admin, no_queue, unsigned};
+use crate::{Error, Queue, Result, Start};
+
+/// In a reset: every queue, no offset, or as a time, the end.
+const UNSET: i64 = -1;
+
+impl Admin {
+    /// Moves a group's offsets in a topic, and returns the new ones. Live members follow at their next pull.
+    pub fn reset_group(&self, group: impl Into<String>, topic: impl Into<String>, to: Start) -> Reset {
+        Reset { admin: self.clone(), group: group.into(), topic: topic.into(), to, queue: None }
+    }
+}
+
+/// The options of [`Admin::reset_group`].
+#[derive(Debug)]
+#[must_use = "nothing happens until this is awaited"]
+pub struct Reset {
+    admin: Admin,
+    group: String,
+    topic: String,
+    to: Start,
+    queue: Option<Queue>,
+}
+
+impl Reset {
+    /// Moves this queue alone. [`Start::Offset`] needs it.
+    pub fn queue(self, queue: Queue) -> Self {
+        Self { queue: Some(queue), ..self }
+    }
+
+    async fn run(self) -> Result<BTreeMap<Queue, u64>> {
+        let route = self.admin.route(&self.topic).await?;
+        let holders = self.admin.group_holders(&self.group).await?;
+        self.check().await?;
+        let (time, offset) = match self.to {
+            Start::Earliest => (0, UNSET),
+            Start::Latest => (UNSET, UNSET),
+            Start::Time(time) => (Timestamp::from(time).0.try_into().unwrap_or(UNSET), UNSET),
+            Start::Offset(offset) => (UNSET, offset.try_into().unwrap_or(UNSET)),
+        };
+        let request = (Command::request(request::RESET_OFFSETS).field("topic", &self.topic))
+            .field("group", &self.group)
+            .field("timestamp", time)
+            .field("isForce", true)
+            .field("queueId", self.queue.as_ref().map_or(UNSET, |queue| queue.id().into()))
+            .field("offset", offset);
+        let chosen =
+            route.brokers().filter(|broker| self.queue.as_ref().is_none_or(|q| q.broker() == &*broker.name));
+        let chosen: Vec<_> = chosen.collect();
+        // Checked first, so that a reset is not left half done.
+        if !chosen.iter().all(|broker| holders.iter().any(|(holder, _)| holder.name == broker.name)) {
+            return Err(Error::NoGroup { group: self.group });
+        }
+        let mut offsets = BTreeMap::new();
+        for broker in chosen {
+            let reply = self.admin.client.brokers.ask(&broker.address, request.clone()).await?;
+            let table = reply.json::<OffsetTable<i64>>()?.offset_table;
+            offsets.extend(
+                table.into_iter().map(|(queue, offset)| (broker.queue(queue.0.queue_id), unsigned(offset))),
+            );
+        }
+        Ok(offsets)
+    }
+
+    async fn check(&self) -> Result<()> {
+        let Some(queue) = &self.queue else {
+            return match self.to {
+                Start::Offset(_) => Err(Error::invalid("an offset belongs to one queue; say which to reset")),
+                _ => Ok(()),
+            };
+        };
+        let queues = self.admin.queues(&self.topic).await?;
+        let bounds = queues
+            .iter()
+            .find(|bounds| bounds.queue == *queue)
+            .ok_or_else(|| no_queue(&self.topic, queue))?;
+        match self.to {
+            Start::Offset(offset) if !(bounds.first..=bounds.end).contains(&offset) => {
+                Err(Error::invalid(format_args!(
+                    "offset {offset} is outside queue {queue}; choose from {} to {}",
+                    bounds.first, bounds.end
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+awaitable!(Reset => BTreeMap<Queue, u64>);

@@ -1,0 +1,174 @@
+//! Creating a topic, or changing one.
+
+use std::time::Duration;
+
+use apogee_common::catalog::{Permission, Queues};
+use apogee_common::names;
+use apogee_common::remoting::bodies::TopicData;
+use apogee_common::remoting::{Command, request};
+use tokio::time::{sleep, timeout};
+
+use super::attributes::Patch;
+use super::{Admin, Intent};
+use crate::route::{Broker, MAX_QUEUES};
+use crate::{Error, Result, backoff};
+
+const DEFAULT_QUEUES: u32 = 8;
+/// Apache RocketMQ answers before it has told the nameservers. This is how long we wait for that.
+const ROUTE_WAIT: Duration = Duration::from_secs(5);
+
+impl Admin {
+    /// Creates a topic on every broker that lacks it. If none does, that is [`Error::TopicExists`].
+    pub fn create_topic(&self, name: impl Into<String>) -> TopicChange {
+        self.change_topic(name.into(), Intent::Create)
+    }
+
+    /// Changes a topic on every broker that has it. What is not set stays as it is.
+    pub fn update_topic(&self, name: impl Into<String>) -> TopicChange {
+        self.change_topic(name.into(), Intent::Update)
+    }
+
+    fn change_topic(&self, name: String, intent: Intent) -> TopicChange {
+        let (brokers, attributes) = Default::default();
+        TopicChange {
+            admin: self.clone(),
+            name,
+            intent,
+            brokers,
+            queues: None,
+            readable: None,
+            writable: None,
+            attributes,
+        }
+    }
+}
+
+/// The options of [`Admin::create_topic`] and [`Admin::update_topic`].
+#[derive(Debug)]
+#[must_use = "nothing happens until this is awaited"]
+pub struct TopicChange {
+    admin: Admin,
+    name: String,
+    intent: Intent,
+    brokers: Vec<String>,
+    queues: Option<u32>,
+    readable: Option<bool>,
+    writable: Option<bool>,
+    attributes: Patch,
+}
+
+impl TopicChange {
+    /// Limits the change to the broker with this name. Call it again for several.
+    pub fn broker(mut self, name: impl Into<String>) -> Self {
+        self.brokers.push(name.into());
+        self
+    }
+
+    /// The number of queues on each broker: 8 for a new topic. Changing it moves keys to other queues, and
+    /// lowering it hides the messages in the queues that go.
+    pub fn queues(self, count: u32) -> Self {
+        Self { queues: Some(count), ..self }
+    }
+
+    /// Whether consumers may read it.
+    pub fn readable(self, readable: bool) -> Self {
+        Self { readable: Some(readable), ..self }
+    }
+
+    /// Whether producers may send to it.
+    pub fn writable(self, writable: bool) -> Self {
+        Self { writable: Some(writable), ..self }
+    }
+
+    /// Sets an attribute, such as `message.type`.
+    pub fn attribute(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.attributes.0.insert(name.into(), Some(value.into()));
+        self
+    }
+
+    /// Removes an attribute, if it is there.
+    pub fn remove_attribute(mut self, name: impl Into<String>) -> Self {
+        self.attributes.0.insert(name.into(), None);
+        self
+    }
+
+    async fn run(self) -> Result<()> {
+        names::check_topic(&self.name).map_err(Error::name)?;
+        if let Some(count) = self.queues.filter(|count| !(1..=MAX_QUEUES).contains(&u64::from(*count))) {
+            return Err(Error::invalid(format_args!(
+                "a topic has from 1 to {MAX_QUEUES} queues, not {count}"
+            )));
+        }
+        let mut changed = Vec::new();
+        for (broker, current) in self.targets().await? {
+            let (queues, request) = self.request(current)?;
+            self.admin.client.brokers.ask(&broker.address, request).await?;
+            changed.push((broker, queues));
+        }
+        let routed = async {
+            for attempt in 0.. {
+                let route = self.admin.client.nameservers.route(&self.name).await.unwrap_or_default();
+                if route.is_some_and(|route| changed.iter().all(|share| route.shares.contains(share))) {
+                    break;
+                }
+                sleep(backoff::pause(attempt)).await;
+            }
+        };
+        if timeout(ROUTE_WAIT, routed).await.is_err() {
+            tracing::warn!("the brokers have changed `{}`, but its route does not show it yet", self.name);
+        }
+        Ok(())
+    }
+
+    async fn targets(&self) -> Result<Vec<(Broker, Option<TopicData>)>> {
+        let mut targets = self.admin.topic_by_broker(&self.name).await?;
+        let known: Vec<&str> = targets.iter().map(|(broker, _)| &*broker.name).collect();
+        if let Some(unknown) = self.brokers.iter().find(|name| !known.contains(&name.as_str())) {
+            let known = known.join(", ");
+            return Err(Error::invalid(format_args!("no broker is named `{unknown}`; choose from {known}")));
+        }
+        targets.retain(|(broker, current)| {
+            let is_chosen = self.brokers.is_empty() || self.brokers.iter().any(|name| **name == *broker.name);
+            is_chosen && current.is_some() == (self.intent == Intent::Update)
+        });
+        match self.intent {
+            _ if !targets.is_empty() => Ok(targets),
+            Intent::Create => Err(Error::TopicExists { topic: self.name.clone() }),
+            Intent::Update => Err(Error::NoTopic { topic: self.name.clone() }),
+        }
+    }
+
+    /// The request replaces every setting, so it repeats those that stay.
+    fn request(&self, current: Option<TopicData>) -> Result<(Queues, Command)> {
+        let current = current.unwrap_or_else(|| {
+            let queues = Queues::new(DEFAULT_QUEUES);
+            let config =
+                apogee_common::catalog::TopicConfig { queues, ordered: false, attributes: [].into() };
+            TopicData::new(self.name.clone(), config)
+        });
+        let mut permission = current.perm;
+        for (Permission(bit), allowed) in
+            [(Permission::READ, self.readable), (Permission::WRITE, self.writable)]
+        {
+            match allowed {
+                Some(true) => permission.0 |= bit,
+                Some(false) => permission.0 &= !bit,
+                None => {}
+            }
+        }
+        let [read, write] =
+            [current.read_queue_nums, current.write_queue_nums].map(|now| self.queues.unwrap_or(now));
+        let request = (Command::request(request::UPSERT_TOPIC).field("topic", &self.name))
+            .field("defaultTopic", names::AUTO_CREATE_TOPIC)
+            .field("readQueueNums", read)
+            .field("writeQueueNums", write)
+            .field("perm", permission.0)
+            .field("topicFilterType", current.topic_filter_type)
+            .field("topicSysFlag", current.topic_sys_flag)
+            .field("order", current.order)
+            .field("attributes", self.attributes.text(&current.attributes)?);
+        Ok((Queues { read, write, permission }, request))
+    }
+}
+
+awaitable!(TopicChange => ());

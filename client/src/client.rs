@@ -1,0 +1,73 @@
+//! The way in: a connection to a cluster, which makes everything else.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::admin::Admin;
+use crate::nameservers::Nameservers;
+use crate::pool::Pool;
+use crate::{ConsumerBuilder, ProducerBuilder, Result};
+
+const DEFAULT_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// A longer timeout is cut to this, so that adding it to a time cannot overflow.
+pub(crate) const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// Connects to a cluster by its nameservers: `host:port`, or several separated by `;` or `,`.
+///
+/// It fails unless one of them answers. After that, connections are opened again as they are needed.
+pub fn connect(nameservers: impl Into<String>) -> ClientBuilder {
+    ClientBuilder { nameservers: nameservers.into(), request_timeout: DEFAULT_REQUEST_TIMEOUT }
+}
+
+/// The options of [`connect`]. Await it for the [`Client`].
+#[derive(Debug)]
+#[must_use = "nothing happens until this is awaited"]
+pub struct ClientBuilder {
+    nameservers: String,
+    request_timeout: Duration,
+}
+
+impl ClientBuilder {
+    /// How long a broker may take to answer one request. The default is 10 seconds.
+    pub fn request_timeout(self, timeout: Duration) -> Self {
+        Self { request_timeout: timeout.min(MAX_TIMEOUT), ..self }
+    }
+
+    async fn run(self) -> Result<Client> {
+        let nameservers = Nameservers::connect(&self.nameservers).await?;
+        Ok(Client { nameservers: Arc::new(nameservers), brokers: Arc::new(Pool::new(self.request_timeout)) })
+    }
+}
+
+awaitable!(ClientBuilder => Client);
+
+/// A handle on a cluster. Clones share its connections.
+#[derive(Clone)]
+pub struct Client {
+    pub(crate) nameservers: Arc<Nameservers>,
+    pub(crate) brokers: Arc<Pool>,
+}
+
+impl Client {
+    /// A producer for `topic`. Its first send creates the topic, if the brokers allow that.
+    pub fn producer(&self, topic: impl Into<String>) -> ProducerBuilder {
+        ProducerBuilder::new(self.clone(), topic.into())
+    }
+
+    /// A consumer of `topic`, which need not exist yet. Give it a [group](ConsumerBuilder::group) to keep its place.
+    pub fn consumer(&self, topic: impl Into<String>) -> ConsumerBuilder {
+        ConsumerBuilder::new(self.clone(), topic.into())
+    }
+
+    /// Manages topics and groups, and looks messages up.
+    pub fn admin(&self) -> Admin {
+        Admin::new(self.clone())
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").field("nameservers", &self.nameservers.addresses).finish_non_exhaustive()
+    }
+}

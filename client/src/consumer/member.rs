@@ -1,0 +1,187 @@
+//! A consumer's task: it stays in the group, and keeps a reader on each queue that falls to it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use apogee_common::remoting::bodies::MemberList;
+use apogee_common::remoting::{Command, request, response};
+use futures_util::future::join_all;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::alarm::Streak;
+use super::allocation;
+use super::reader::Reader;
+use super::subscription::Subscription;
+use crate::route::Route;
+use crate::{Error, Queue, Result};
+
+/// A broker's notice starts a round at once. This is for new queues, and for a notice that was lost.
+const ROUND_INTERVAL: Duration = Duration::from_secs(5);
+/// While the topic does not exist.
+const WAITING_ROUND_INTERVAL: Duration = Duration::from_millis(250);
+const MIN_ROUND_INTERVAL: Duration = Duration::from_millis(50);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
+
+pub(super) struct Member {
+    subscription: Arc<Subscription>,
+    /// The last route of each feed. It is kept while the nameservers have none, as they do after a restart.
+    routes: Vec<Route>,
+    /// By the index of the feed, and the queue.
+    readers: BTreeMap<(usize, Queue), Running>,
+    /// Readers that have lost their queue, and are making their last commit.
+    leaving: TaskTracker,
+    /// Readers that are looking for their first offset.
+    starting: TaskTracker,
+    has_joined: bool,
+    last_heartbeat: Instant,
+}
+
+struct Running {
+    stop: CancellationToken,
+    task: JoinHandle<Result<()>>,
+}
+
+impl Member {
+    /// Returns once the first queues have their offsets, so that "latest" means the time of this call.
+    pub async fn join(subscription: Arc<Subscription>) -> Result<Self> {
+        let mut member = Self {
+            routes: vec![Route::default(); subscription.feeds.len()],
+            subscription,
+            readers: BTreeMap::new(),
+            leaving: TaskTracker::new(),
+            starting: TaskTracker::new(),
+            has_joined: false,
+            last_heartbeat: Instant::now(),
+        };
+        member.round().await?;
+        member.has_joined = true;
+        member.starting.close();
+        member.starting.wait().await;
+        Ok(member)
+    }
+
+    pub async fn run(mut self) -> Result<()> {
+        let stop = self.subscription.stop.clone();
+        stop.run_until_cancelled(self.keep_up()).await;
+        self.leave().await
+    }
+
+    async fn keep_up(&mut self) {
+        let mut streak = Streak::default();
+        loop {
+            let is_waiting = self.routes[0].shares.is_empty();
+            let interval = if is_waiting { WAITING_ROUND_INTERVAL } else { ROUND_INTERVAL };
+            let _ = timeout(interval, self.subscription.brokers.rebalance.notified()).await;
+            while let Err(error) = self.round().await {
+                sleep(self.subscription.alarm.failed(&mut streak, error).await).await;
+            }
+            streak = Streak::default();
+            sleep(MIN_ROUND_INTERVAL).await;
+        }
+    }
+
+    async fn round(&mut self) -> Result<()> {
+        self.refresh_route(0).await?;
+        if self.routes[0].shares.is_empty() {
+            return Ok(());
+        }
+        let members = match &self.subscription.options.group.clone() {
+            Some(group) => self.members(group).await?,
+            None => vec![self.subscription.client_id.clone()],
+        };
+        // The retry topic is made by the first heartbeat. A later round finds it if this one does not.
+        for feed in 1..self.routes.len() {
+            let _ = self.refresh_route(feed).await;
+        }
+        let mut mine = BTreeSet::new();
+        for (feed, route) in self.routes.iter().enumerate() {
+            let queues = route.readable();
+            let share = allocation::share(&queues, &members, &self.subscription.client_id);
+            mine.extend(share.iter().map(|queue| (feed, queue.clone())));
+        }
+        self.assign(mine);
+        Ok(())
+    }
+
+    async fn refresh_route(&mut self, feed: usize) -> Result<()> {
+        let Subscription { options, feeds, addresses, .. } = &*self.subscription;
+        match options.client.nameservers.route(&feeds[feed].topic).await {
+            Ok(Some(route)) => {
+                addresses
+                    .lock()
+                    .extend(route.brokers().map(|broker| (broker.name.clone(), broker.address.clone())));
+                self.routes[feed] = route;
+            }
+            Err(error) if self.routes[feed].shares.is_empty() => return Err(error),
+            Ok(None) | Err(_) => {}
+        }
+        Ok(())
+    }
+
+    /// The group's members, by the first broker that answers. Java asks any broker, so each must know us.
+    async fn members(&mut self, group: &str) -> Result<Vec<String>> {
+        let is_due = self.last_heartbeat.elapsed() >= HEARTBEAT_INTERVAL;
+        if is_due {
+            self.last_heartbeat = Instant::now();
+        }
+        let visits = self.routes[0].brokers().map(|broker| self.visit(&broker.address, group, is_due));
+        join_all(visits).await.into_iter().reduce(Result::or).unwrap_or(Err(Error::NoBroker))
+    }
+
+    /// A heartbeat goes only when it is due or the broker has forgotten us. One can cause a notice, so sending
+    /// one at each notice might never end.
+    async fn visit(&self, address: &str, group: &str, heartbeat_is_due: bool) -> Result<Vec<String>> {
+        let subscription = &self.subscription;
+        let list = async || {
+            let request = Command::request(request::GROUP_MEMBERS).field("consumerGroup", group);
+            let reply = subscription.brokers.find(address, request, response::SYSTEM_ERROR).await?;
+            let list: Option<MemberList> = reply.map(|reply| reply.json()).transpose()?;
+            Ok(list.map(|list| list.consumer_id_list).filter(|ids| ids.contains(&subscription.client_id)))
+        };
+        if !heartbeat_is_due && let Some(members) = list().await? {
+            return Ok(members);
+        }
+        subscription.brokers.ask(address, subscription.heartbeat(group)).await?;
+        // A broker that creates no groups takes the heartbeat and ignores it.
+        list().await?.ok_or_else(|| Error::NoGroup { group: group.into() })
+    }
+
+    fn assign(&mut self, mine: BTreeSet<(usize, Queue)>) {
+        self.subscription.queue_count.store(mine.len(), Ordering::Relaxed);
+        for (_, Running { stop, task }) in self.readers.extract_if(.., |key, _| !mine.contains(key)) {
+            stop.cancel();
+            self.leaving.spawn(task);
+        }
+        for (feed, queue) in mine {
+            self.readers.entry((feed, queue.clone())).or_insert_with(|| {
+                let subscription = self.subscription.clone();
+                let feed = subscription.feeds[feed].clone();
+                let start = if self.has_joined { subscription.late(feed.start) } else { feed.start };
+                let stop = subscription.stop.child_token();
+                let reader = Reader { subscription, feed, queue, ledger: Arc::default(), stop: stop.clone() };
+                Running { stop, task: tokio::spawn(reader.run(start, self.starting.token())) }
+            });
+        }
+    }
+
+    /// Commits before leaving, so that whoever takes over starts where this member stopped.
+    async fn leave(self) -> Result<()> {
+        let commits = join_all(self.readers.into_values().map(|reader| reader.task)).await;
+        self.leaving.close();
+        self.leaving.wait().await;
+        let Subscription { options, client_id, brokers, .. } = &*self.subscription;
+        if let Some(group) = &options.group {
+            let request =
+                Command::request(request::LEAVE).field("clientID", client_id).field("consumerGroup", group);
+            // A failure costs nothing: the connection is about to close, which also means leaving.
+            join_all(self.routes[0].brokers().map(|broker| brokers.ask(&broker.address, request.clone())))
+                .await;
+        }
+        commits.into_iter().try_for_each(|commit| commit.unwrap_or(Err(Error::Closed)))
+    }
+}

@@ -1,0 +1,142 @@
+//! What can go wrong, each with its cause and its fix.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use apogee_common::names::NameError;
+
+use crate::Queue;
+
+/// The result of any call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Its text is written for the person who has to fix it.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// None of the nameservers answered.
+    #[error("no nameserver answers ({reasons}); check the address, or start one with `apogee serve`")]
+    #[non_exhaustive]
+    NoNameserver {
+        /// What happened at each address.
+        reasons: String,
+    },
+    /// The nameservers answer, but know no broker.
+    #[error("no broker is registered with the nameserver; start one with `apogee broker`")]
+    #[non_exhaustive]
+    NoBroker,
+    /// A broker took no connection, lost it, or did not answer in time. The request may have been carried out.
+    #[error("{reason}; check that the broker is running, and reachable at the address it advertises")]
+    #[non_exhaustive]
+    Unreachable {
+        /// The broker's address.
+        address: String,
+        /// What happened.
+        reason: String,
+    },
+    /// A server answered with an error.
+    #[error("{address} refused: {reason} (code {code})")]
+    #[non_exhaustive]
+    Refused {
+        /// The server's address.
+        address: String,
+        /// RocketMQ's response code.
+        code: i32,
+        /// The server's own words.
+        reason: String,
+    },
+    /// A server's answer does not follow the protocol.
+    #[error("cannot read the answer from {address}: {reason}; check that it is Apogee or RocketMQ")]
+    #[non_exhaustive]
+    Protocol {
+        /// The server's address.
+        address: String,
+        /// The part that is wrong.
+        reason: String,
+    },
+    /// A name, a message or an option cannot be used. Nothing was sent.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Invalid {
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The topic does not exist.
+    #[error("the topic `{topic}` does not exist; create it with `apogee topic create {topic}`")]
+    #[non_exhaustive]
+    NoTopic {
+        /// Its name.
+        topic: String,
+    },
+    /// The topic to be created is already there.
+    #[error("the topic `{topic}` already exists; change it with `apogee topic update {topic}`")]
+    #[non_exhaustive]
+    TopicExists {
+        /// Its name.
+        topic: String,
+    },
+    /// The group does not exist.
+    #[error("the group `{group}` does not exist; create it with `apogee group create {group}`")]
+    #[non_exhaustive]
+    NoGroup {
+        /// Its name.
+        group: String,
+    },
+    /// The group to be created is already there.
+    #[error("the group `{group}` already exists; change it with `apogee group update {group}`")]
+    #[non_exhaustive]
+    GroupExists {
+        /// Its name.
+        group: String,
+    },
+    /// No broker confirmed a send. The message may be stored all the same, so a resend can make two.
+    #[error("the send was not confirmed within {timeout:?}, and may or may not be stored: {reason}")]
+    #[non_exhaustive]
+    Unconfirmed {
+        /// The producer's timeout.
+        timeout: Duration,
+        /// The last thing that went wrong.
+        reason: String,
+    },
+    /// A queue cannot be read from this offset. A consumer keeps trying it, and reads its other queues.
+    #[error("cannot read offset {offset} of queue {queue} of `{topic}`: {reason}")]
+    #[non_exhaustive]
+    Unreadable {
+        /// The queue's topic.
+        topic: String,
+        /// The queue.
+        queue: Queue,
+        /// The first offset that cannot be read.
+        offset: u64,
+        /// The broker's words, or what is wrong with the message.
+        reason: String,
+    },
+    /// The producer or consumer has been closed, or its runtime has stopped.
+    #[error("the producer or consumer is closed")]
+    #[non_exhaustive]
+    Closed,
+}
+
+impl Error {
+    pub(crate) fn invalid(reason: impl Display) -> Self {
+        Self::Invalid { reason: reason.to_string() }
+    }
+
+    /// Not a `From`, which would put an internal type in the public API.
+    pub(crate) fn name(error: NameError) -> Self {
+        Self::invalid(error)
+    }
+
+    /// The response code, if a server refused.
+    pub(crate) fn code(&self) -> Option<i32> {
+        if let Self::Refused { code, .. } = self { Some(*code) } else { None }
+    }
+
+    /// Whether this is what a restart or a moment of overload looks like.
+    pub(crate) fn is_passing(&self) -> bool {
+        const GO_AWAY: i32 = 1500;
+        const FLOW_CONTROL: i32 = 215;
+        matches!(self, Self::NoNameserver { .. } | Self::NoBroker | Self::Unreachable { .. })
+            || matches!(self.code(), Some(apogee_common::remoting::response::BUSY | GO_AWAY | FLOW_CONTROL))
+    }
+}

@@ -1,0 +1,113 @@
+//! One connection to each server, opened on first use and again after it is lost.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use apogee_common::remoting::{CallError, Command, Connection, json, request, response};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
+
+use crate::{Error, Result};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Locked while connecting, so that concurrent callers share one attempt.
+type Slot = tokio::sync::Mutex<Option<Arc<Connection>>>;
+
+pub(crate) struct Pool {
+    pub timeout: Duration,
+    /// Woken when a broker says that a group's members have changed.
+    pub rebalance: Arc<Notify>,
+    slots: Mutex<HashMap<String, Arc<Slot>>>,
+}
+
+/// A response, with the address that its errors name.
+pub(crate) struct Reply {
+    pub address: String,
+    pub command: Command,
+}
+
+impl Pool {
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, rebalance: Arc::default(), slots: Mutex::default() }
+    }
+
+    /// Any code but success is an error.
+    pub async fn ask(&self, address: &str, request: Command) -> Result<Reply> {
+        self.call(address, request, self.timeout).await?.success()
+    }
+
+    /// [`Self::ask`], where the code `absent` means that there is no such thing.
+    pub async fn find(&self, address: &str, request: Command, absent: i32) -> Result<Option<Reply>> {
+        let reply = self.call(address, request, self.timeout).await?;
+        if reply.command.code() == absent { Ok(None) } else { reply.success().map(Some) }
+    }
+
+    /// Returns the response whatever its code. `limit` includes the time to connect.
+    pub async fn call(&self, address: &str, request: Command, limit: Duration) -> Result<Reply> {
+        let calling = async {
+            let connection = self.connection(address).await?;
+            connection.call(request, limit).await.map_err(|error| unreachable(address, error))
+        };
+        let timed_out = |_| unreachable(address, CallError::TimedOut { address: address.into(), limit });
+        let command = tokio::time::timeout(limit, calling).await.map_err(timed_out)??;
+        Ok(Reply { address: address.into(), command })
+    }
+
+    async fn connection(&self, address: &str) -> Result<Arc<Connection>> {
+        let slot = self.slots.lock().entry(address.into()).or_default().clone();
+        let mut slot = slot.lock().await;
+        if let Some(open) = slot.as_ref().filter(|connection| !connection.is_closed()) {
+            return Ok(open.clone());
+        }
+        let rebalance = self.rebalance.clone();
+        let on_request = move |command: &Command| match command.code() {
+            request::REBALANCE => {
+                rebalance.notify_one();
+                Command::response(response::SUCCESS)
+            }
+            code => Command::response(response::UNSUPPORTED)
+                .remark(format_args!("the Rust SDK does not answer request {code}")),
+        };
+        let opened = Connection::open(address, CONNECT_TIMEOUT, on_request).await;
+        let opened = opened.map_err(|error| unreachable(address, error))?;
+        if slot.is_some() {
+            // The broker forgot this client's membership with the old connection.
+            self.rebalance.notify_one();
+        }
+        Ok(slot.insert(Arc::new(opened)).clone())
+    }
+}
+
+fn unreachable(address: &str, error: CallError) -> Error {
+    Error::Unreachable { address: address.into(), reason: error.to_string() }
+}
+
+impl Reply {
+    pub fn success(self) -> Result<Self> {
+        if self.command.code() == response::SUCCESS { Ok(self) } else { Err(self.refusal()) }
+    }
+
+    pub fn refusal(self) -> Error {
+        let code = self.command.code();
+        let remark = self.command.header.remark;
+        let reason = if remark.is_empty() { "it gave no reason".into() } else { remark };
+        Error::Refused { address: self.address, code, reason }
+    }
+
+    pub fn field<T: FromStr>(&self, key: &'static str) -> Result<T> {
+        self.command.header.required(key).map_err(|error| self.malformed(error))
+    }
+
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        json::from_slice(&self.command.body).map_err(|error| self.malformed(error))
+    }
+
+    pub fn malformed(&self, reason: impl Display) -> Error {
+        Error::Protocol { address: self.address.clone(), reason: reason.to_string() }
+    }
+}

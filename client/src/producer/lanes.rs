@@ -1,0 +1,208 @@
+//! Decides which messages go to which queue, and when.
+//!
+//! Invariant: messages with one key are in one lane, oldest first, and that lane has at most one batch out.
+//! Brokers may carry out a connection's requests in any order, so nothing less keeps a key's order.
+//! A batch is whatever gathered while the last one was out: there is no timer.
+
+use std::collections::{HashMap, VecDeque};
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::batch::{Batch, Outgoing};
+use crate::Queue;
+use crate::route::Route;
+
+const MAX_BATCH_MESSAGES: usize = 256;
+/// Far under a broker's default limit. A larger message goes alone.
+const MAX_BATCH_BYTES: usize = 256 << 10;
+/// Batches without keys that may be out at once.
+const MAX_KEYLESS_BATCHES: usize = 8;
+/// How long messages without a key keep away from a broker that failed.
+const AVOID_FOR: Duration = Duration::from_secs(15);
+
+pub(super) struct Lanes {
+    route: Route,
+    /// Never empty.
+    queues: Vec<Queue>,
+    /// Keys move with the route, so it waits here until none of their batches is out.
+    next_route: Option<Route>,
+    /// A queue has an entry while it has a batch out or is in `due`.
+    keyed: HashMap<Queue, VecDeque<Outgoing>>,
+    due: VecDeque<Queue>,
+    keyed_out: usize,
+    keyless: VecDeque<Outgoing>,
+    keyless_out: usize,
+    /// The index of the queue that the last batch without keys took.
+    turn: usize,
+    failed_at: HashMap<String, Instant>,
+}
+
+impl Lanes {
+    /// Here and in [`Self::reroute`], the route has a writable queue.
+    pub fn new(route: Route, first_turn: usize) -> Self {
+        let queues = route.writable();
+        Self {
+            turn: first_turn % queues.len(),
+            queues,
+            route,
+            next_route: None,
+            keyed: HashMap::new(),
+            due: VecDeque::new(),
+            keyed_out: 0,
+            keyless: VecDeque::new(),
+            keyless_out: 0,
+            failed_at: HashMap::new(),
+        }
+    }
+
+    pub fn reroute(&mut self, route: Route) {
+        self.next_route = (route != self.route).then_some(route);
+    }
+
+    pub fn push(&mut self, message: Outgoing) {
+        let Some(hash) = message.key_hash else { return self.keyless.push_back(message) };
+        // As Java's `SelectMessageQueueByHash` does, so that both put a key in the same queue.
+        let queue = &self.queues[hash.unsigned_abs() as usize % self.queues.len()];
+        let lane = self.keyed.entry(queue.clone()).or_insert_with(|| {
+            self.due.push_back(queue.clone());
+            VecDeque::new()
+        });
+        lane.push_back(message);
+    }
+
+    /// A batch that can go now, with its broker's address. It is out until [`Self::finish`].
+    pub fn next_batch(&mut self, now: Instant) -> Option<(Batch, Arc<str>)> {
+        if let Some(route) = self.next_route.take_if(|_| self.keyed_out == 0) {
+            (self.queues, self.route) = (route.writable(), route);
+            self.due.clear();
+            mem::take(&mut self.keyed).into_values().flatten().for_each(|message| self.push(message));
+        }
+        let batch = if let Some(queue) = self.due.pop_front_if(|_| self.next_route.is_none()) {
+            self.keyed_out += 1;
+            Batch { messages: take_batch(self.keyed.get_mut(&queue).expect("a due queue has a lane")), queue }
+        } else if !self.keyless.is_empty() && self.keyless_out < MAX_KEYLESS_BATCHES {
+            self.keyless_out += 1;
+            Batch { messages: take_batch(&mut self.keyless), queue: self.next_queue(now) }
+        } else {
+            return None;
+        };
+        let address = self.route.address(&batch.queue).expect("the queue came from this route");
+        Some((batch, address))
+    }
+
+    /// A batch is back. Those of its messages that go `again` do so before any others.
+    pub fn finish(&mut self, queue: Queue, was_keyed: bool, again: Vec<Outgoing>) {
+        if !was_keyed {
+            self.keyless_out -= 1;
+            return again.into_iter().rev().for_each(|message| self.keyless.push_front(message));
+        }
+        self.keyed_out -= 1;
+        let lane = self.keyed.get_mut(&queue).expect("a queue with a batch out has a lane");
+        again.into_iter().rev().for_each(|message| lane.push_front(message));
+        if lane.is_empty() {
+            self.keyed.remove(&queue);
+        } else {
+            self.due.push_back(queue);
+        }
+    }
+
+    pub fn avoid(&mut self, broker: &str, now: Instant) {
+        self.failed_at.insert(broker.into(), now);
+    }
+
+    /// The next in turn on a broker that has not failed lately, or else on the one that failed longest ago.
+    fn next_queue(&mut self, now: Instant) -> Queue {
+        self.failed_at.retain(|_, at| now < *at + AVOID_FOR);
+        let mut turns = (1..=self.queues.len()).map(|step| (self.turn + step) % self.queues.len());
+        let failed_at = |turn: &usize| self.failed_at.get(self.queues[*turn].broker());
+        let healthy = turns.clone().find(|turn| failed_at(turn).is_none());
+        self.turn = healthy.or_else(|| turns.by_ref().min_by_key(failed_at)).expect("there is a queue");
+        self.queues[self.turn].clone()
+    }
+}
+
+fn take_batch(lane: &mut VecDeque<Outgoing>) -> Vec<Outgoing> {
+    let mut bytes = 0;
+    let fitting = lane.iter().take(MAX_BATCH_MESSAGES).take_while(|message| {
+        bytes += message.size();
+        bytes <= MAX_BATCH_BYTES && !message.goes_alone
+    });
+    let count = fitting.count().max(1);
+    lane.drain(..count).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use apogee_common::catalog::Queues;
+
+    use super::*;
+    use crate::route::Broker;
+
+    fn route(brokers: &[&str]) -> Route {
+        let broker = |name: &str| Broker { name: name.into(), cluster: "c".into(), address: name.into() };
+        Route { shares: brokers.iter().map(|name| (broker(name), Queues::new(2))).collect() }
+    }
+
+    fn next(lanes: &mut Lanes) -> Option<Batch> {
+        lanes.next_batch(Instant::now()).map(|(batch, _)| batch)
+    }
+
+    fn bodies(batch: &Batch) -> Vec<u8> {
+        batch.messages.iter().map(|message| message.body[0]).collect()
+    }
+
+    #[test]
+    fn a_key_has_one_batch_out_and_the_rest_gather_behind_it() {
+        let mut lanes = Lanes::new(route(&["a"]), 0);
+        lanes.push(Outgoing::sample("1", Some("k")));
+        let first = next(&mut lanes).unwrap();
+        lanes.push(Outgoing::sample("2", Some("k")));
+        lanes.push(Outgoing::sample("3", Some("k")));
+        assert!(next(&mut lanes).is_none());
+        lanes.finish(first.queue, true, Vec::new());
+        assert_eq!(bodies(&next(&mut lanes).unwrap()), b"23");
+    }
+
+    #[test]
+    fn a_key_moves_to_a_new_route_with_its_order_whole() {
+        let mut lanes = Lanes::new(route(&["a", "b"]), 0);
+        lanes.push(Outgoing::sample("1", Some("k")));
+        let failed = next(&mut lanes).unwrap();
+        assert_eq!(failed.queue, Queue::new("b", 1));
+        lanes.reroute(route(&["a"]));
+        lanes.push(Outgoing::sample("2", Some("k")));
+        assert!(next(&mut lanes).is_none());
+        lanes.finish(failed.queue, true, failed.messages);
+        let retried = next(&mut lanes).unwrap();
+        assert_eq!((bodies(&retried), retried.queue), (b"12".to_vec(), Queue::new("a", 1)));
+    }
+
+    #[test]
+    fn messages_without_a_key_take_turns_on_the_brokers_that_work() {
+        let mut lanes = Lanes::new(route(&["a", "b"]), 3);
+        let turn = |lanes: &mut Lanes| {
+            lanes.push(Outgoing::sample("1", None));
+            next(lanes).unwrap().queue.to_string()
+        };
+        assert_eq!([(); 3].map(|()| turn(&mut lanes)), ["a/0", "a/1", "b/0"]);
+        lanes.avoid("b", Instant::now());
+        assert_eq!([(); 3].map(|()| turn(&mut lanes)), ["a/0", "a/1", "a/0"]);
+        lanes.avoid("a", Instant::now() + Duration::from_secs(1));
+        assert_eq!(turn(&mut lanes), "b/0");
+    }
+
+    #[test]
+    fn a_large_or_suspect_message_has_no_batch_mates() {
+        let mut lanes = Lanes::new(route(&["a"]), 0);
+        let mut messages =
+            ["1".into(), "2".repeat(MAX_BATCH_BYTES), "3".into(), "4".into(), "5".into(), "6".into()]
+                .map(|body: String| Outgoing::sample(body, None));
+        messages[4].goes_alone = true;
+        messages.into_iter().for_each(|message| lanes.push(message));
+        let batches: Vec<_> = std::iter::from_fn(|| next(&mut lanes)).map(|batch| bodies(&batch)).collect();
+        assert_eq!(batches, [&b"1"[..], b"2", b"34", b"5", b"6"]);
+    }
+}
