@@ -1,5 +1,82 @@
+//! The commands that talk to a running cluster. They go through the SDK, so they work on Apache RocketMQ too.
+
+mod consume;
+mod group;
+mod message;
+mod send;
+mod topic;
+mod values;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use apogee_client::Client;
+use indicatif::{ProgressBar, ProgressFinish};
+
+use crate::output::{self, Output};
+
+const SPINNER_TICK: Duration = Duration::from_millis(200);
+
 #[derive(clap::Subcommand)]
-pub enum Command {}
-pub fn run(command: Command, _: crate::output::Output) -> anyhow::Result<()> {
-    match command {}
+pub enum Command {
+    /// Send messages to a topic, from arguments or from the lines of standard input
+    Send(send::Args),
+    /// Print a topic's messages as they arrive
+    Consume(consume::Args),
+    /// List, create, change or delete topics
+    Topic(topic::Args),
+    /// List, create, change, reset or delete consumer groups, and see their lag
+    Group(group::Args),
+    /// Look messages up by key, id or offset
+    Message(message::Args),
+}
+
+#[derive(clap::Args)]
+struct Cluster {
+    /// The nameservers, separated by `;` or `,`
+    #[arg(
+        short,
+        long,
+        global = true,
+        value_name = "HOST:PORT",
+        env = "NAMESRV_ADDR",
+        default_value = "127.0.0.1:9876",
+        display_order = 800
+    )]
+    nameserver: String,
+}
+
+impl Cluster {
+    async fn connect(&self) -> Result<Client> {
+        Ok(apogee_client::connect(&self.nameserver).await?)
+    }
+}
+
+pub fn run(command: Command, output: Output) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Send(args) => send::run(args, output).await,
+            Command::Consume(args) => consume::run(args, output).await,
+            Command::Topic(args) => topic::run(args, output).await,
+            Command::Group(args) => group::run(args, output).await,
+            Command::Message(args) => message::run(args, output).await,
+        }
+    });
+    // A thread may be stuck on standard input or output, and must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Shows on a terminal that work goes on, and clears itself when dropped.
+fn spinner(template: &str) -> ProgressBar {
+    let spinner = output::progress(0, template).with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(SPINNER_TICK);
+    spinner
+}
+
+/// Awaits a call that can take long on a large cluster.
+async fn working<T>(call: impl IntoFuture<Output = apogee_client::Result<T>>) -> apogee_client::Result<T> {
+    let _spinner = spinner("{spinner} waiting for the brokers, {elapsed}");
+    call.await
 }

@@ -206,6 +206,13 @@ impl Cluster {
     }
 }
 
+/// An address that refuses connections, and the socket that keeps others from taking it.
+pub fn vacant_address() -> (String, tokio::net::TcpSocket) {
+    let socket = tokio::net::TcpSocket::new_v4().expect("a socket");
+    socket.bind(ANY_PORT.parse().expect("an address")).expect("a free port");
+    (socket.local_addr().expect("it is bound").to_string(), socket)
+}
+
 /// A topic or group name that no other test has, even on a shared cluster.
 pub fn unique(prefix: &str) -> String {
     format!("{prefix}-{:016x}", fastrand::u64(..))

@@ -1,0 +1,63 @@
+//! The Rust SDK against the real binary. Set `APOGEE_TEST_NAMESERVER` to run `portable` on another cluster.
+
+mod faults;
+mod portable;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::collections::BTreeSet;
+
+use apogee_client::{Client, Consumer, Delivery, Message, Producer, Receipt};
+use futures_util::future::try_join_all;
+
+use crate::support::{PATIENCE, eventually};
+
+async fn connect(nameservers: &str) -> Client {
+    apogee_client::connect(nameservers).await.unwrap()
+}
+
+/// Sends all at once.
+async fn send_all(producer: &Producer, messages: impl IntoIterator<Item: Into<Message>>) -> Vec<Receipt> {
+    try_join_all(messages.into_iter().map(|message| producer.send(message))).await.unwrap()
+}
+
+/// Bodies that are their own keys, so that they spread over the queues.
+fn numbered(numbers: std::ops::Range<u32>) -> impl Iterator<Item = Message> {
+    numbers.map(|number| Message::new(number.to_string()).key(number.to_string()))
+}
+
+async fn next(consumer: &mut Consumer) -> Delivery {
+    tokio::time::timeout(PATIENCE, consumer.next()).await.expect("a delivery in time").unwrap().unwrap()
+}
+
+fn text(delivery: &Delivery) -> String {
+    str::from_utf8(delivery.body()).unwrap().into()
+}
+
+/// Acknowledges the next `count` deliveries, and returns their bodies.
+async fn take(consumer: &mut Consumer, count: usize) -> Vec<String> {
+    let mut bodies = Vec::new();
+    for _ in 0..count {
+        let delivery = next(consumer).await;
+        bodies.push(text(&delivery));
+        delivery.ack().await.unwrap();
+    }
+    bodies
+}
+
+/// Acknowledges deliveries until each of `numbers` has come. Others, and repeats, may come too.
+async fn take_numbered(consumer: &mut Consumer, numbers: std::ops::Range<u32>) {
+    let mut missing: BTreeSet<String> = numbers.map(|number| number.to_string()).collect();
+    while !missing.is_empty() {
+        missing.remove(&take(consumer, 1).await[0]);
+    }
+}
+
+/// Apache RocketMQ indexes a message shortly after it has confirmed it.
+async fn wait_for_messages(client: &Client, topic: &str, count: u64) {
+    eventually("the topic to hold its messages", async || {
+        let queues = client.admin().queues(topic).await.unwrap_or_default();
+        queues.iter().map(|queue| queue.end).sum::<u64>() == count
+    })
+    .await;
+}
