@@ -47,6 +47,7 @@ enum Action {
 
 #[derive(clap::Args)]
 struct Settings {
+    /// The group's name
     group: String,
     /// Whether its members may consume
     #[arg(long, value_name = "BOOL")]
@@ -70,7 +71,9 @@ impl Settings {
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("target").required(true))]
 struct Reset {
+    /// The group's name
     group: String,
+    /// The topic in which it moves
     topic: String,
     /// earliest, latest, a UTC time, or how long ago (15m)
     #[arg(long, value_name = "WHERE", group = "target", value_parser = values::parse_start)]

@@ -41,6 +41,7 @@ enum Action {
 
 #[derive(clap::Args)]
 struct Settings {
+    /// The topic's name
     topic: String,
     /// Queues on each broker: 8 for a new topic
     #[arg(short, long, value_name = "N")]

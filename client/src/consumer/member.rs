@@ -38,6 +38,8 @@ pub(super) struct Member {
     /// Readers that are looking for their first offset.
     starting: TaskTracker,
     has_joined: bool,
+    /// Whether the nameservers last said that they have no such topic.
+    is_waiting: bool,
     last_heartbeat: Instant,
 }
 
@@ -56,6 +58,7 @@ impl Member {
             leaving: TaskTracker::new(),
             starting: TaskTracker::new(),
             has_joined: false,
+            is_waiting: false,
             last_heartbeat: Instant::now(),
         };
         member.round().await?;
@@ -74,8 +77,7 @@ impl Member {
     async fn keep_up(&mut self) {
         let mut streak = Streak::default();
         loop {
-            let is_waiting = self.routes[0].shares.is_empty();
-            let interval = if is_waiting { WAITING_ROUND_INTERVAL } else { ROUND_INTERVAL };
+            let interval = if self.is_waiting { WAITING_ROUND_INTERVAL } else { ROUND_INTERVAL };
             let _ = timeout(interval, self.subscription.brokers.rebalance.notified()).await;
             while let Err(error) = self.round().await {
                 sleep(self.subscription.alarm.failed(&mut streak, error).await).await;
@@ -110,12 +112,17 @@ impl Member {
 
     async fn refresh_route(&mut self, feed: usize) -> Result<()> {
         let Subscription { options, feeds, addresses, .. } = &*self.subscription;
-        match options.client.nameservers.route(&feeds[feed].topic).await {
+        let found = options.client.nameservers.route(&feeds[feed].topic).await;
+        if feed == 0 {
+            self.is_waiting = matches!(found, Ok(None));
+        }
+        match found {
             Ok(Some(route)) => {
                 addresses
                     .lock()
                     .extend(route.brokers().map(|broker| (broker.name.clone(), broker.address.clone())));
                 self.routes[feed] = route;
+                feeds[feed].routed.notify_waiters();
             }
             Err(error) if self.routes[feed].shares.is_empty() => return Err(error),
             Ok(None) | Err(_) => {}

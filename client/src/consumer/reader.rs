@@ -27,8 +27,6 @@ const COMMIT_DELAY: Duration = Duration::from_millis(100);
 /// What one pull from each of a consumer's queues may add up to, though each may bring one message.
 const PREFETCH_MESSAGES: usize = 16_384;
 const PREFETCH_BYTES: usize = 32 << 20;
-/// How often a deleted topic is looked for.
-const TOPIC_POLL: Duration = Duration::from_millis(500);
 
 pub(super) struct Reader {
     pub subscription: Arc<Subscription>,
@@ -63,7 +61,10 @@ impl Reader {
                     // If it is created again, its offsets start over and all its messages are new.
                     self.ledger.update(|progress| progress.restart(None));
                     start = Start::Earliest;
-                    sleep(TOPIC_POLL).await;
+                    sleep(MIN_IDLE_PULL).await;
+                    let routed = self.feed.routed.notified();
+                    self.subscription.brokers.rebalance.notify_one();
+                    routed.await;
                 }
                 Err(error) => {
                     self.subscription.brokers.rebalance.notify_one();

@@ -10,7 +10,7 @@ use apogee_common::remoting::{Command, request};
 use apogee_common::{Timestamp, names};
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::ConsumerBuilder;
@@ -50,12 +50,14 @@ pub(super) struct Feed {
     tags: Vec<String>,
     pub filter: String,
     pub start: Start,
+    /// Woken each time the nameservers have a route for it.
+    pub routed: Notify,
 }
 
 impl Feed {
     fn new(topic: String, tags: Vec<String>, start: Start) -> Arc<Self> {
         let filter = if tags.is_empty() { "*".into() } else { tags.join("||") };
-        Arc::new(Self { topic, tags, filter, start })
+        Arc::new(Self { topic, tags, filter, start, routed: Notify::new() })
     }
 
     /// Brokers filter by a tag's hash, which other tags can share.

@@ -119,8 +119,13 @@ impl Dispatcher {
 
     /// Returns the messages that get another try.
     fn fail(&mut self, Batch { queue, mut messages }: Batch, error: Error) -> Vec<Outgoing> {
-        use response::{ILLEGAL_MESSAGE, NO_PERMISSION, NO_TOPIC, SYSTEM_ERROR, UNAVAILABLE};
-        let is_refusal = matches!(error.code(), Some(SYSTEM_ERROR | UNAVAILABLE | NO_PERMISSION | NO_TOPIC));
+        use response::{
+            ILLEGAL_MESSAGE, INVALID_PARAMETER, NO_PERMISSION, NO_TOPIC, SYSTEM_ERROR, UNAVAILABLE,
+        };
+        let is_refusal = matches!(
+            error.code(),
+            Some(SYSTEM_ERROR | UNAVAILABLE | NO_PERMISSION | NO_TOPIC | INVALID_PARAMETER)
+        );
         // Apache RocketMQ calls a batch over its size limit a system error.
         if messages.len() > 1 && matches!(error.code(), Some(ILLEGAL_MESSAGE | SYSTEM_ERROR)) {
             messages.iter_mut().for_each(|message| message.goes_alone = true);
