@@ -136,7 +136,7 @@ class Table:
                 kept_pace = min(rate.values()) >= 0.98 * CATCH_UP_RATE
                 met = _verdict(always and kept_pace and not rate.lost())
         work = f"A consumer five seconds behind, at {CATCH_UP_RATE:,} sends a second"
-        return [work, *cells, "", "catches up, and no send fails", met]
+        return [work, *cells, "", "catches up at the full rate, and no send fails", met]
 
     def _queues(self) -> Line:
         wide, narrow = (self._measure(APOGEE, f"{n} queues", "per_second") for n in (10000, 8))
@@ -193,6 +193,12 @@ class Table:
             system = _number(median(own.values("load_system_us")))
             user = _number(own.median())
             yield f"The load itself took {user} µs of user and {system} µs of system time a send."
+        for size, gigabytes in zip(("small", "large"), plan.stored_gb, strict=True):
+            if held := self._measure(APOGEE, f"restart {size}", "on_disk_gb").values():
+                yield (
+                    f"Each restart's load adds to the {gigabytes:g} GB of bodies: the files took "
+                    f"{_number(min(held))} to {_number(max(held))} GB."
+                )
         for server, series in self._results.items():
             for name, rounds in series.items():
                 if rounds[-1].figures.get("still_improving"):

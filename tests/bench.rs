@@ -1,0 +1,109 @@
+//! `apogee bench` against the real server: its counts add up. Nothing here depends on speed.
+
+mod support;
+
+use std::process::{Command, Output, Stdio};
+
+use serde_json::Value;
+use support::{Server, apogee, wait_until};
+
+fn bench(server: &Server, args: &str) -> Command {
+    let mut command = apogee();
+    command.args(["bench", "-n", server.nameserver(), "--timeout", "60s"]).args(args.split_whitespace());
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+fn run(server: &Server, args: &str) -> Output {
+    bench(server, args).output().unwrap()
+}
+
+#[track_caller]
+fn report(server: &Server, args: &str) -> Value {
+    let output = run(server, &format!("{args} --json"));
+    assert!(output.status.success(), "{output:?}");
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+#[track_caller]
+fn complaint(output: &Output) -> &str {
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    str::from_utf8(&output.stderr).unwrap()
+}
+
+#[track_caller]
+fn count(report: &Value, pointer: &str) -> u64 {
+    report.pointer(pointer).and_then(Value::as_u64).unwrap_or_else(|| panic!("no {pointer} in {report}"))
+}
+
+#[test]
+fn a_pull_finds_exactly_what_each_kind_of_send_had_acknowledged() {
+    let server = Server::serve(&[]);
+    let mut stored = 0;
+    for (args, expected) in [
+        ("send --bytes 500KiB --queues 12", Some(500)),
+        ("send --duration 100ms --connections 3 --in-flight 1", None),
+        ("send --rate 1000 --duration 100ms --connections 3", Some(100)),
+    ] {
+        let report = report(&server, args);
+        let acknowledged = count(&report, "/sent/messages");
+        assert_eq!(acknowledged, count(&report, "/sent/attempted"));
+        assert_eq!(acknowledged, expected.unwrap_or(acknowledged));
+        assert_eq!(count(&report, "/sent/read_back") > 0, acknowledged > 0);
+        stored += acknowledged;
+    }
+    let all = report(&server, "pull");
+    assert_eq!((count(&all, "/pulled/messages"), count(&all, "/pulled/body_bytes")), (stored, stored * 1024));
+    // Two from each queue, so every queue got its turns.
+    assert_eq!(count(&report(&server, "pull --messages 24"), "/pulled/messages"), 24);
+}
+
+#[test]
+fn a_consumer_gets_each_message_of_its_own_run_whether_it_waits_or_starts_behind() {
+    let server = Server::serve(&[]);
+    for behind in ["", "--behind 100ms"] {
+        let report = report(&server, &format!("deliver --rate 1000 --duration 300ms {behind}"));
+        assert_eq!((count(&report, "/sent/messages"), count(&report, "/delivered/messages")), (300, 300));
+        assert_eq!(report.get("catch_up").is_some(), !behind.is_empty());
+        if !behind.is_empty() {
+            // The first message waited for the consumer, and its latency has to show that.
+            assert!(report["delivered"]["latency_us"]["max"].as_f64().unwrap() >= 100_000.0, "{report}");
+        }
+    }
+}
+
+#[test]
+fn refused_sends_are_named_and_never_counted_as_acknowledged() {
+    let output = run(&Server::serve(&[]), "send --size 5MiB --bytes 10MiB");
+    assert!(complaint(&output).contains("2 of 2 sends failed"));
+    let text = str::from_utf8(&output.stdout).unwrap();
+    assert!(text.contains("Acknowledged  0 messages") && text.contains("2: code 13: "), "{text}");
+}
+
+#[test]
+fn a_killed_server_ends_the_run_and_first_send_waits_for_its_return() {
+    let mut server = Server::serve(&[]);
+    for (topic, how) in [("closed", "--in-flight 4"), ("paced", "--rate 1000")] {
+        let load = bench(&server, &format!("send --json --duration 1h -t {topic} {how}")).spawn().unwrap();
+        wait_until("the load to begin", || run(&server, &format!("pull -m 1 -t {topic}")).status.success());
+        server.kill();
+        let output = load.wait_with_output().unwrap();
+        assert!(complaint(&output).contains("sends failed"));
+        let report = serde_json::from_slice(&output.stdout).unwrap();
+        let outcomes = count(&report, "/sent/messages") + count(&report, "/sent/failed");
+        assert_eq!(outcomes, count(&report, "/sent/attempted"));
+
+        let waiting = bench(&server, &format!("first-send -t after-{topic}")).spawn().unwrap();
+        server.restart();
+        assert!(waiting.wait_with_output().unwrap().status.success());
+        assert_eq!(count(&self::report(&server, &format!("pull -t after-{topic}")), "/pulled/messages"), 1);
+    }
+}
+
+#[test]
+fn a_topic_that_exists_keeps_its_queues_and_a_missing_one_is_not_pulled() {
+    let server = Server::serve(&[]);
+    assert!(complaint(&run(&server, "pull")).contains("there is no topic `apogee-bench`"));
+    report(&server, "first-send --queues 2");
+    assert!(complaint(&run(&server, "send --queues 3")).contains("already has 2 queues"));
+}
