@@ -11,6 +11,8 @@ use crate::catalog::Queues;
 
 /// A broker reports at least this often.
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+/// A broker that cannot reach a nameserver tries again this often.
+pub const RECONNECT_INTERVAL: Duration = Duration::from_millis(250);
 /// A nameserver forgets a broker that has been silent for this long.
 pub const BROKER_EXPIRY: Duration = Duration::from_secs(15);
 /// The listener that was given no name.

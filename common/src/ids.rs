@@ -52,10 +52,6 @@ number! {
     TopicId(u32)
 }
 number! {
-    /// One life of a consumer group.
-    GroupId(u32)
-}
-number! {
     /// A queue's number within its topic on one broker.
     QueueId(u32)
 }

@@ -13,4 +13,4 @@ pub mod record;
 pub mod remoting;
 
 pub use cursor::Malformed;
-pub use ids::{GroupId, LogPosition, QueueId, QueueKey, QueueOffset, Timestamp, TopicId};
+pub use ids::{LogPosition, QueueId, QueueKey, QueueOffset, Timestamp, TopicId};

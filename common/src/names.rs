@@ -35,6 +35,11 @@ pub fn check_group(name: &str) -> Result<(), NameError> {
     check("group", name, MAX_GROUP_BYTES)
 }
 
+/// Of a broker or a cluster. These often hold a host's name, so dots are allowed.
+pub fn check_node(what: &'static str, name: &str) -> Result<(), NameError> {
+    check(what, &name.replace('.', "-"), MAX_TOPIC_BYTES)
+}
+
 pub fn retry_topic(group: &str) -> String {
     format!("{RETRY_PREFIX}{group}")
 }

@@ -1,1 +1,47 @@
-//! Internal to Apogee: the commitlog, its indexes and recovery.
+//! Internal to Apogee, with no stable API: the commitlog, its indexes, checkpoints and recovery.
+//!
+//! The commitlog is the only truth. A [`Sequencer`] orders records and applies them in memory, the
+//! [`Writer`] makes them durable in groups, and nobody reads past the commit point. Everything else on
+//! disk can be deleted. There are no sockets here and no async runtime, and the time is an argument.
+
+mod aligned;
+mod background;
+mod checkpoint;
+pub mod disk;
+mod error;
+mod format;
+mod index;
+pub mod inspect;
+mod layout;
+mod ledger;
+mod lookup;
+mod maintenance;
+mod options;
+mod queues;
+mod read;
+mod recovery;
+mod reserve;
+mod retention;
+mod scan;
+mod segments;
+mod sequencer;
+mod spare;
+mod store;
+mod tail;
+mod waiters;
+mod witness;
+mod writer;
+
+pub use background::Background;
+pub use error::{Damage, Error, WriteError};
+pub use index::{Digest, text_hash};
+pub use ledger::State;
+pub use maintenance::Maintenance;
+pub use options::{Flush, Options};
+pub use queues::Bounds;
+pub use read::{Message, Reach, Read};
+pub use recovery::Opened;
+pub use sequencer::{Payload, Placed, Sequencer};
+pub use store::Store;
+pub use waiters::Signal;
+pub use writer::Writer;

@@ -29,6 +29,12 @@ impl Command {
         Self::new(Envelope::default().response(code))
     }
 
+    /// The response to a request code that we do not serve.
+    pub fn unsupported(code: i32) -> Self {
+        Self::response(super::response::UNSUPPORTED)
+            .remark(format_args!("the request code {code} is not supported"))
+    }
+
     pub fn answering(mut self, request: Envelope) -> Self {
         self.header.envelope = request.response(self.code());
         self

@@ -27,5 +27,7 @@ pub use header::{Encoding, Envelope, FieldError, Header, Language};
 pub const MAX_FRAME_BYTES: usize = 16 << 20;
 /// The largest header. Properties of 32 KiB fit even if JSON escapes every byte.
 pub const MAX_HEADER_BYTES: usize = 256 << 10;
+/// A server closes a connection that has been silent for this long. Clients speak every 30 seconds.
+pub const IDLE_LIMIT: std::time::Duration = std::time::Duration::from_secs(120);
 /// The protocol version we claim: that of RocketMQ 5.5.0. Clients switch features on by it.
 pub const VERSION: i32 = 513;

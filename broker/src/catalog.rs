@@ -1,0 +1,239 @@
+//! The broker's durable state: topics, groups and committed offsets. Only a logged [`Change`] alters it.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use apogee_common::catalog::{GroupConfig, TopicConfig};
+use apogee_common::{QueueId, QueueKey, QueueOffset, Timestamp, TopicId};
+use apogee_store::State;
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::error::quoted;
+
+/// A nameserver that is further behind than this is sent every topic.
+const MAX_RECENT_TOPICS: usize = 4096;
+
+/// A record in the commitlog. Variants are only ever added, at the end.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    Topic {
+        id: TopicId,
+        name: String,
+        config: TopicConfig,
+    },
+    /// Takes every group's offsets in the topic with it.
+    TopicDeleted {
+        id: TopicId,
+    },
+    /// Keeps the ids of deleted topics from being used again.
+    NextTopicId(TopicId),
+    Group {
+        name: String,
+        config: GroupConfig,
+    },
+    GroupDeleted {
+        name: String,
+        keep_offsets: bool,
+    },
+    /// `since` is when the group first committed in this topic.
+    Offsets {
+        group: String,
+        topic: TopicId,
+        since: Timestamp,
+        offsets: Vec<(QueueId, Committed)>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Committed {
+    pub offset: QueueOffset,
+    /// An operator set it, and no consumer has pulled from there yet. Until one does, commits are stale.
+    pub is_reset: bool,
+}
+
+pub(crate) struct Topic {
+    pub id: TopicId,
+    pub config: TopicConfig,
+}
+
+impl Topic {
+    pub fn queue(&self, queue: QueueId) -> QueueKey {
+        QueueKey { topic: self.id, queue }
+    }
+}
+
+/// One group's place in one topic.
+#[derive(Default)]
+pub(crate) struct Reading {
+    pub since: Timestamp,
+    pub offsets: BTreeMap<QueueId, Committed>,
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    pub(crate) topics: HashMap<String, Topic>,
+    pub(crate) topic_names: BTreeMap<TopicId, String>,
+    pub(crate) next_topic_id: TopicId,
+    pub(crate) groups: BTreeMap<String, GroupConfig>,
+    /// By name, as offsets can outlive their group.
+    pub(crate) readings: BTreeMap<String, BTreeMap<TopicId, Reading>>,
+    pub(crate) offset_count: usize,
+    /// Counts changes to topics since this process began; `recent_topics` names the last ones.
+    pub(crate) revision: u64,
+    recent_topics: VecDeque<String>,
+}
+
+impl Catalog {
+    pub(crate) fn topic(&self, name: &str) -> Result<&Topic, Error> {
+        self.topics.get(name).ok_or_else(|| Error::NoTopic(quoted(name)))
+    }
+
+    pub(crate) fn queue(&self, topic: &str, queue: QueueId) -> Result<QueueKey, Error> {
+        let found = self.topic(topic)?;
+        check_queue(topic, queue, found.config.queues.count()).map(|()| found.queue(queue))
+    }
+
+    pub(crate) fn reading(&self, group: &str, topic: TopicId) -> Option<&Reading> {
+        self.readings.get(group)?.get(&topic)
+    }
+
+    pub(crate) fn committed(&self, group: &str, queue: QueueKey) -> Option<Committed> {
+        self.reading(group, queue.topic)?.offsets.get(&queue.queue).copied()
+    }
+
+    /// The topics that have changed since `revision`, unless that is too long ago.
+    pub(crate) fn topics_changed_since(&self, revision: u64) -> Option<impl Iterator<Item = &String>> {
+        let start = self.recent_topics.len().checked_sub((self.revision - revision) as usize)?;
+        Some(self.recent_topics.range(start..))
+    }
+
+    fn note_topic(&mut self, name: String) {
+        self.revision += 1;
+        self.recent_topics.push_back(name);
+        if self.recent_topics.len() > MAX_RECENT_TOPICS {
+            self.recent_topics.pop_front();
+        }
+    }
+
+    fn delete_topic(&mut self, id: TopicId) {
+        if let Some(name) = self.topic_names.remove(&id) {
+            self.topics.remove(&name);
+            self.note_topic(name);
+        }
+        self.readings.retain(|_, readings| {
+            self.offset_count -= readings.remove(&id).map_or(0, |reading| reading.offsets.len());
+            !readings.is_empty()
+        });
+    }
+}
+
+pub(crate) fn check_queue(topic: &str, queue: QueueId, queues: u32) -> Result<(), Error> {
+    if queue.0 < queues { Ok(()) } else { Err(Error::NoQueue { topic: topic.into(), queue, queues }) }
+}
+
+impl State for Catalog {
+    type Record = Change;
+
+    fn apply(&mut self, change: Change) {
+        match change {
+            Change::Topic { id, name, config } => {
+                // Only after a salvage can the deletion of the name's earlier life be missing.
+                if let Some(earlier) =
+                    self.topics.get(&name).map(|topic| topic.id).filter(|earlier| *earlier != id)
+                {
+                    self.delete_topic(earlier);
+                }
+                self.next_topic_id = self.next_topic_id.max(TopicId(id.0 + 1));
+                self.topic_names.insert(id, name.clone());
+                self.topics.insert(name.clone(), Topic { id, config });
+                self.note_topic(name);
+            }
+            Change::TopicDeleted { id } => self.delete_topic(id),
+            Change::NextTopicId(next) => self.next_topic_id = self.next_topic_id.max(next),
+            Change::Group { name, config } => drop(self.groups.insert(name, config)),
+            Change::GroupDeleted { name, keep_offsets } => {
+                self.groups.remove(&name);
+                if !keep_offsets && let Some(readings) = self.readings.remove(&name) {
+                    self.offset_count -=
+                        readings.values().map(|reading| reading.offsets.len()).sum::<usize>();
+                }
+            }
+            Change::Offsets { group, topic, since, offsets } => {
+                let reading = self.readings.entry(group).or_default().entry(topic).or_default();
+                let before = reading.offsets.len();
+                reading.since = since;
+                reading.offsets.extend(offsets);
+                self.offset_count += reading.offsets.len() - before;
+            }
+        }
+    }
+
+    fn snapshot(&self) -> Vec<Change> {
+        let topics = self.topic_names.iter().map(|(id, name)| Change::Topic {
+            id: *id,
+            name: name.clone(),
+            config: self.topics[name].config.clone(),
+        });
+        let groups = self
+            .groups
+            .iter()
+            .map(|(name, config)| Change::Group { name: name.clone(), config: config.clone() });
+        let offsets = self.readings.iter().flat_map(|(group, readings)| {
+            readings.iter().map(|(topic, reading)| Change::Offsets {
+                group: group.clone(),
+                topic: *topic,
+                since: reading.since,
+                offsets: reading.offsets.iter().map(|(queue, committed)| (*queue, *committed)).collect(),
+            })
+        });
+        [Change::NextTopicId(self.next_topic_id)]
+            .into_iter()
+            .chain(topics)
+            .chain(groups)
+            .chain(offsets)
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use apogee_common::catalog::{Queues, RetryPolicy};
+    use apogee_common::codec;
+
+    use super::*;
+
+    /// These bytes are on users' disks. If this fails, the format has changed.
+    #[test]
+    fn the_bytes_of_every_change_are_pinned() {
+        let attributes = BTreeMap::from([("k".into(), "v".into())]);
+        let topic = TopicConfig { queues: Queues::new(8), ordered: true, attributes };
+        let group = |retry_policy| Change::Group {
+            name: "g".into(),
+            config: GroupConfig { retry_policy, ..Default::default() },
+        };
+        let offsets = vec![(QueueId(3), Committed { offset: QueueOffset(300), is_reset: true })];
+        for (change, expected) in [
+            (
+                Change::Topic { id: TopicId(7), name: "t".into(), config: topic },
+                "00 07 0174 080806 01 01016b0176",
+            ),
+            (Change::TopicDeleted { id: TopicId(7) }, "01 07"),
+            (Change::NextTopicId(TopicId(8)), "02 08"),
+            (group(RetryPolicy::Default), "03 0167 010100 01 20 00 00"),
+            (group(RetryPolicy::Steps { delays_ms: vec![5] }), "03 0167 010100 01 20 010105 00"),
+            (
+                group(RetryPolicy::Exponential { initial_ms: 1, max_ms: 9, multiplier: 2 }),
+                "03 0167 010100 01 20 02010902 00",
+            ),
+            (Change::GroupDeleted { name: "g".into(), keep_offsets: false }, "04 0167 00"),
+            (
+                Change::Offsets { group: "g".into(), topic: TopicId(7), since: Timestamp(9), offsets },
+                "05 0167 07 09 01 03fb2c0101",
+            ),
+        ] {
+            let hex: String = codec::encode(&change).iter().map(|byte| format!("{byte:02x}")).collect();
+            assert_eq!(hex, expected.replace(' ', ""), "{change:?}");
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Why a broker refuses a request. A gateway gives each reason its protocol's code.
+
+use apogee_common::names::NameError;
+use apogee_common::{Malformed, QueueId};
+use apogee_store::WriteError;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Name(#[from] NameError),
+    #[error("the topic `{0}` does not exist on this broker; create it with `apogee topic create`")]
+    NoTopic(String),
+    #[error("the group `{0}` does not exist on this broker; create it with `apogee group create`")]
+    NoGroup(String),
+    #[error("the topic `{topic}` has {queues} queues on this broker, so it has no queue {queue}")]
+    NoQueue { topic: String, queue: QueueId, queues: u32 },
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{what} would exceed the limit of {limit}")]
+    Limit { what: &'static str, limit: usize },
+
+    #[error(
+        "a message or batch of {size} bytes exceeds the limit of {limit} bytes; send less at a time, or raise \
+         `max_message_size` on the broker"
+    )]
+    TooLarge { size: usize, limit: usize },
+    #[error("{0}")]
+    BadMessage(String),
+
+    #[error("{0}")]
+    BadFilter(String),
+    #[error("the group `{group}` has no subscription to `{topic}` on this broker; send a heartbeat first")]
+    NoSubscription { group: String, topic: String },
+    #[error("the subscription of `{0}` is newer than this broker knows; send a heartbeat first")]
+    StaleSubscription(String),
+
+    #[error(
+        "the change is stored, but no nameserver could be told, so clients will not see it until one is back"
+    )]
+    Unrouted,
+    #[error(transparent)]
+    Write(#[from] WriteError),
+    /// The store could not read what was asked for.
+    #[error("{0}")]
+    Unreadable(String),
+}
+
+impl Error {
+    /// Whether the broker, not the request, is at fault, so that another broker may do better.
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::Write(_))
+    }
+}
+
+impl From<Malformed> for Error {
+    fn from(error: Malformed) -> Self {
+        Self::BadMessage(error.0)
+    }
+}
+
+/// A name that a client sent, cut to what an error can quote.
+pub(crate) fn quoted(name: &str) -> String {
+    name.chars().take(255).flat_map(char::escape_default).collect()
+}

@@ -1,0 +1,146 @@
+//! Creating, changing, describing and deleting consumer groups.
+
+use std::collections::BTreeSet;
+
+use apogee_common::catalog::{GroupConfig, RetryPolicy};
+use apogee_common::{QueueId, QueueOffset, Timestamp, names};
+use apogee_store::Bounds;
+
+use crate::broker::Turn;
+use crate::config::{MAX_GROUPS, MAX_RETRY_STEPS};
+use crate::error::quoted;
+use crate::topics::check_queue_count;
+use crate::{AttributePatch, Broker, Change, Error};
+
+/// How far a group has come in one queue.
+#[derive(Clone, Debug)]
+pub struct QueueProgress {
+    pub topic: String,
+    pub queue: QueueId,
+    pub bounds: Bounds,
+    pub committed: Option<QueueOffset>,
+    /// When the last message that it consumed was stored, if that is retained.
+    pub consumed_up_to: Option<Timestamp>,
+}
+
+fn put_group(turn: &mut Turn<'_>, name: &str, config: GroupConfig) -> Result<(), Error> {
+    names::check_group(name)?;
+    match turn.state().groups.get(name) {
+        Some(current) if *current == config => return Ok(()),
+        None if turn.state().groups.len() >= MAX_GROUPS => {
+            return Err(Error::Limit { what: "this broker's groups", limit: MAX_GROUPS });
+        }
+        _ => turn.admit_change()?,
+    }
+    turn.log(Change::Group { name: name.into(), config });
+    Ok(())
+}
+
+impl Broker {
+    /// The settings of a group that is being used, which creates it unless that is switched off.
+    pub(crate) fn use_group<'t>(&self, turn: &'t mut Turn<'_>, name: &str) -> Result<&'t GroupConfig, Error> {
+        if self.config.auto_create_groups && !turn.state().groups.contains_key(name) {
+            put_group(turn, name, GroupConfig::default())?;
+        }
+        turn.state().groups.get(name).ok_or_else(|| Error::NoGroup(quoted(name)))
+    }
+
+    /// Replaces a group's settings with `config`, but for its attributes, to which `patch` is applied.
+    pub async fn upsert_group(
+        &self,
+        name: &str,
+        config: GroupConfig,
+        patch: AttributePatch,
+    ) -> Result<(), Error> {
+        check_queue_count(config.retry_queues)?;
+        if matches!(&config.retry_policy, RetryPolicy::Steps { delays_ms } if delays_ms.len() > MAX_RETRY_STEPS)
+        {
+            return Err(Error::Limit { what: "the steps of the retry policy", limit: MAX_RETRY_STEPS });
+        }
+        self.decide(|turn| {
+            let attributes =
+                patch.applied_to(turn.state().groups.get(name).map(|group| &group.attributes))?;
+            put_group(turn, name, GroupConfig { attributes, ..config })
+        })
+        .await
+    }
+
+    /// Succeeds if there is no such group.
+    pub async fn delete_group(&self, name: &str, keep_offsets: bool) -> Result<(), Error> {
+        names::check_group(name)?;
+        self.decide(|turn| {
+            turn.admit_change()?;
+            self.unlogged.log(turn);
+            turn.log(Change::GroupDeleted { name: name.into(), keep_offsets });
+            Ok(())
+        })
+        .await
+    }
+
+    /// Reading a group counts as using it, as it does in RocketMQ.
+    pub async fn group(&self, name: &str) -> Result<GroupConfig, Error> {
+        self.decide(|turn| self.use_group(turn, name).cloned()).await
+    }
+
+    pub async fn groups(&self) -> Result<Vec<(String, GroupConfig)>, Error> {
+        self.decide(|turn| Ok(turn.state().groups.clone().into_iter().collect())).await
+    }
+
+    /// The groups that subscribe to a topic, or have offsets in it.
+    pub async fn groups_of(&self, topic: &str) -> Result<BTreeSet<String>, Error> {
+        self.decide(|turn| {
+            self.unlogged.log(turn);
+            let mut groups = self.members.lock().groups_of(topic);
+            if let Ok(topic) = turn.state().topic(topic) {
+                let readers =
+                    turn.state().readings.iter().filter(|(_, readings)| readings.contains_key(&topic.id));
+                groups.extend(readers.map(|(group, _)| group.clone()));
+            }
+            Ok(groups)
+        })
+        .await
+    }
+
+    /// Every queue of `topic`; or, with none, of each topic that the group subscribes to or has offsets in.
+    pub async fn group_progress(
+        &self,
+        group: &str,
+        topic: Option<&str>,
+    ) -> Result<Vec<QueueProgress>, Error> {
+        let listing = self.decide(|turn| {
+            self.unlogged.log(turn);
+            let catalog = turn.state();
+            let read = catalog.readings.get(group).into_iter().flat_map(|readings| readings.keys());
+            let mut topics: BTreeSet<String> =
+                read.filter_map(|id| catalog.topic_names.get(id).cloned()).collect();
+            topics.extend(
+                self.members.lock().of(group).flat_map(|member| member.subscriptions.keys().cloned()),
+            );
+            let topics = topic.map_or(topics, |topic| BTreeSet::from([topic.to_owned()]));
+            let mut queues = Vec::new();
+            for (name, topic) in topics.iter().filter_map(|name| catalog.topics.get_key_value(name)) {
+                queues.extend((0..topic.config.queues.read).map(QueueId).map(|queue| {
+                    let key = topic.queue(queue);
+                    let committed = catalog.committed(group, key).map(|committed| committed.offset);
+                    let bounds = turn.bounds(key);
+                    (
+                        key,
+                        QueueProgress { topic: name.clone(), queue, bounds, committed, consumed_up_to: None },
+                    )
+                }));
+            }
+            Ok(queues)
+        });
+        let queues = listing.await?;
+        self.read_disk(move |store| {
+            let with_time = |(key, mut progress): (_, QueueProgress)| {
+                let last = progress.committed.and_then(|next| next.0.checked_sub(1));
+                // Lag is most wanted when something is wrong, so an unreadable index only costs it this time.
+                progress.consumed_up_to = last.and_then(|last| store.time_at(key, QueueOffset(last)).ok()?);
+                progress
+            };
+            Ok(queues.into_iter().map(with_time).collect())
+        })
+        .await
+    }
+}

@@ -1,0 +1,226 @@
+//! A pull reads one queue from an offset, and may be held until there is something to read.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use apogee_common::catalog::Permission;
+use apogee_common::record::{self, Placement};
+use apogee_common::{QueueKey, QueueOffset, names};
+use apogee_store::{Bounds, Message, Reach, Read, Signal, Store};
+use tokio::time::{Instant, timeout_at};
+
+use crate::broker::Turn;
+use crate::catalog::check_queue;
+use crate::error::quoted;
+use crate::offsets::put_offsets;
+use crate::{Catalog, Error, Filter, QueueName, Session};
+
+const MAX_MESSAGES: usize = 1024;
+/// One message is returned whatever its size.
+const MAX_BYTES: usize = 1 << 20;
+const MAX_HOLD: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug)]
+pub enum Selection {
+    Given(Filter),
+    /// As the consumer's heartbeat said, in this version or a later one.
+    Subscribed {
+        version: i64,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Pull<'a> {
+    pub from: QueueName<'a>,
+    pub offset: QueueOffset,
+    pub max_messages: usize,
+    pub max_bytes: usize,
+    pub selection: Selection,
+    /// An offset to commit on the way.
+    pub commit: Option<QueueOffset>,
+    pub hold: Duration,
+    /// This broker, as the consumer reaches it.
+    pub store_host: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PullStatus {
+    Found,
+    NothingNew,
+    /// There were messages, and the filter wanted none.
+    NothingMatched,
+    /// The offset is outside the queue, or the group was reset.
+    OffsetMoved,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pulled {
+    pub status: PullStatus,
+    pub next: QueueOffset,
+    pub bounds: Bounds,
+    /// Classic records, end to end.
+    pub records: Vec<u8>,
+}
+
+/// What a pull should do, given the queue as it stands.
+enum Step {
+    Read(QueueKey, Bounds),
+    Hold(Signal),
+    Answer(PullStatus, QueueOffset, Bounds),
+}
+
+/// Appends a stored message as a consumer gets it.
+pub(crate) fn serve(message: Message<'_>, store_host: SocketAddr, records: &mut Vec<u8>) {
+    let Message { offset, position, stored_at, payload, .. } = message;
+    let start = records.len();
+    records.extend_from_slice(payload);
+    record::patch(&mut records[start..], &Placement { offset, position, stored_at, store_host });
+}
+
+impl Session {
+    pub async fn pull(&self, mut pull: Pull<'_>) -> Result<Pulled, Error> {
+        let broker = &*self.broker;
+        let (asked, deadline) = (pull.offset, Instant::now() + pull.hold.min(MAX_HOLD));
+        let (filter, is_broadcast) = self.filter_for(&pull)?;
+        let mut may_hold = !pull.hold.is_zero();
+        loop {
+            let (step, end) = {
+                let mut turn = broker.store.sequencer();
+                (self.next_step(&mut turn, &mut pull, &filter, is_broadcast, may_hold), turn.end())
+            };
+            let (status, next, bounds) = match step {
+                Ok(Step::Read(queue, bounds)) => match self.read(queue, &pull, &filter).await? {
+                    (next, records) if !records.is_empty() => {
+                        let bounds = Bounds { next: bounds.next.max(next), ..bounds };
+                        return Ok(Pulled { status: PullStatus::Found, next, bounds, records });
+                    }
+                    (next, _) if next > pull.offset && next < bounds.next => {
+                        (PullStatus::NothingMatched, next, bounds)
+                    }
+                    // The filter passed over all there was, or a trim overtook the read.
+                    (next, _) => {
+                        pull.offset = next;
+                        may_hold &= Instant::now() < deadline;
+                        if may_hold || next == asked {
+                            continue;
+                        }
+                        (PullStatus::NothingMatched, next, Bounds { next: bounds.next.max(next), ..bounds })
+                    }
+                },
+                Ok(Step::Hold(signal)) => {
+                    may_hold = timeout_at(deadline, signal).await.is_ok();
+                    continue;
+                }
+                Ok(Step::Answer(PullStatus::NothingNew, next, bounds)) if next > asked => {
+                    (PullStatus::NothingMatched, next, bounds)
+                }
+                Ok(Step::Answer(status, next, bounds)) => (status, next, bounds),
+                Err(error) => return broker.committed(end).await.and(Err(error)),
+            };
+            if status == PullStatus::OffsetMoved {
+                broker.committed(end).await?;
+            }
+            return Ok(Pulled { status, next, bounds, records: Vec::new() });
+        }
+    }
+
+    /// Also says whether the consumer is a broadcast one.
+    fn filter_for(&self, pull: &Pull<'_>) -> Result<(Filter, bool), Error> {
+        let QueueName { group, topic, .. } = pull.from;
+        let members = self.broker.members.lock();
+        match (&pull.selection, members.subscription(group, self.id, topic)) {
+            (Selection::Given(filter), found) => {
+                Ok((filter.clone(), found.is_some_and(|(member, _)| member.is_broadcast)))
+            }
+            (Selection::Subscribed { .. }, None) => {
+                Err(Error::NoSubscription { group: quoted(group), topic: quoted(topic) })
+            }
+            (Selection::Subscribed { version }, Some((_, known))) if known.version < *version => {
+                Err(Error::StaleSubscription(quoted(group)))
+            }
+            (_, Some((member, known))) => Ok((known.filter.clone()?, member.is_broadcast)),
+        }
+    }
+
+    fn next_step(
+        &self,
+        turn: &mut Turn<'_>,
+        pull: &mut Pull<'_>,
+        filter: &Filter,
+        is_broadcast: bool,
+        may_hold: bool,
+    ) -> Result<Step, Error> {
+        let (broker, QueueName { group, topic: name, queue }) = (&*self.broker, pull.from);
+        let topic = turn.state().topic(name)?;
+        if !topic.config.queues.permission.allows(Permission::READ) {
+            return Err(Error::Forbidden(format!("the topic `{name}` does not permit reading")));
+        }
+        check_queue(name, queue, topic.config.queues.read)?;
+        let queue = topic.queue(queue);
+        let bounds = turn.bounds(queue);
+        // Only on arrival: by the time a held pull wakes, its consumer may have committed more.
+        let commit = pull.commit.take();
+        if group != names::TOOLS_GROUP {
+            let config = broker.use_group(turn, group)?;
+            if !config.consume_enabled || is_broadcast && !config.broadcast_enabled {
+                return Err(Error::Forbidden(format!(
+                    "the group `{group}` is not permitted to consume like this"
+                )));
+            }
+            match turn.state().committed(group, queue).filter(|committed| committed.is_reset) {
+                Some(reset) if reset.offset != pull.offset => {
+                    return Ok(Step::Answer(PullStatus::OffsetMoved, reset.offset, bounds));
+                }
+                Some(reset) => {
+                    broker.unlogged.log(turn);
+                    put_offsets(turn, group, queue.topic, vec![(queue.queue, reset.offset)], false)?;
+                }
+                // An offset past the end is as wrong to store as to read from.
+                None if pull.offset > bounds.next => {}
+                None => {
+                    commit.into_iter().for_each(|offset| broker.unlogged.note(turn, group, queue, offset))
+                }
+            }
+        }
+        Ok(match pull.offset {
+            offset if offset < bounds.first => Step::Answer(PullStatus::OffsetMoved, bounds.first, bounds),
+            offset if offset > bounds.next => Step::Answer(PullStatus::OffsetMoved, bounds.next, bounds),
+            offset if offset < bounds.next => Step::Read(queue, bounds),
+            offset if may_hold => Step::Hold(turn.watch(queue, offset, filter.tag_hashes().cloned())),
+            offset => Step::Answer(PullStatus::NothingNew, offset, bounds),
+        })
+    }
+
+    /// Reads on this thread if that takes no wait, and otherwise on another.
+    async fn read(
+        &self,
+        queue: QueueKey,
+        pull: &Pull<'_>,
+        filter: &Filter,
+    ) -> Result<(QueueOffset, Vec<u8>), Error> {
+        let Pull { offset, store_host, .. } = *pull;
+        let (max_messages, max_bytes) =
+            (pull.max_messages.clamp(1, MAX_MESSAGES), pull.max_bytes.min(MAX_BYTES));
+        let read = move |store: &Store<Catalog>, filter: &Filter, reach| {
+            let mut records = Vec::new();
+            let tags = filter.tag_hashes().map(|tags| &**tags);
+            let next =
+                store.read(&Read { queue, offset, max_messages, max_bytes, tags, reach }, |message| {
+                    if filter.matches(message.payload) {
+                        if records.is_empty() {
+                            records.reserve((message.payload.len() * max_messages.min(32)).min(max_bytes));
+                        }
+                        serve(message, store_host, &mut records);
+                    }
+                })?;
+            Ok((next, records))
+        };
+        match read(&self.broker.store, filter, Reach::Memory) {
+            Err(apogee_store::Error::NotInMemory) => {
+                let (_place, filter) = (self.cold_reads.acquire().await, filter.clone());
+                self.broker.read_disk(move |store| read(store, &filter, Reach::Disk)).await
+            }
+            result => result.map_err(|error| self.broker.unreadable(&error)),
+        }
+    }
+}

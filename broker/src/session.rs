@@ -1,0 +1,115 @@
+//! One client connection's standing with the broker. Dropping it leaves every group that it joined.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use apogee_common::names;
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, mpsc};
+
+use crate::members::SessionId;
+use crate::topics::{plain_topic, put_topic};
+use crate::{Broker, Error, Member};
+
+const MAX_NOTICES: usize = 1024;
+const MAX_GROUPS_PER_SESSION: usize = 10_000;
+const MAX_SUBSCRIPTIONS: usize = 10_000;
+const MAX_CLIENT_ID_BYTES: usize = 1024;
+/// Reads that wait for the disk at once, so that one consumer holds neither every thread nor much memory.
+const MAX_COLD_READS: usize = 4;
+
+/// Something that the broker tells a client unasked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// The group's members should share out its queues again.
+    MembersChanged { group: String },
+}
+
+pub struct Session {
+    pub(crate) broker: Arc<Broker>,
+    pub(crate) id: SessionId,
+    pub(crate) cold_reads: Semaphore,
+    notices: mpsc::Sender<Notice>,
+    groups: Mutex<BTreeSet<String>>,
+}
+
+impl Broker {
+    pub fn open_session(self: &Arc<Self>) -> (Session, mpsc::Receiver<Notice>) {
+        let (notices, receiver) = mpsc::channel(MAX_NOTICES);
+        let mut members = self.members.lock();
+        members.last_session += 1;
+        let (id, cold_reads) = (members.last_session, Semaphore::new(MAX_COLD_READS));
+        (Session { broker: self.clone(), id, cold_reads, notices, groups: Mutex::default() }, receiver)
+    }
+
+    /// One for each connection, so a client that has two is there twice.
+    pub fn members(&self, group: &str) -> Vec<Member> {
+        self.members.lock().of(group).cloned().collect()
+    }
+
+    /// The ids among which clients share out queues.
+    pub fn member_ids(&self, group: &str) -> BTreeSet<String> {
+        self.members.lock().of(group).map(|member| member.client_id.clone()).collect()
+    }
+
+    pub fn leave_group(&self, group: &str, client_id: &str) {
+        self.members.lock().leave(group, client_id);
+    }
+}
+
+impl Session {
+    pub fn broker(&self) -> &Broker {
+        &self.broker
+    }
+
+    /// Joins each group, or stays in it. A group that refuses does not keep the client out of the others.
+    /// By the time it returns, their retry topics are routable.
+    pub async fn heartbeat(&self, memberships: Vec<(String, Member)>) -> Result<(), Error> {
+        let broker = &*self.broker;
+        let joining = broker.decide(|turn| {
+            let (revision, mut outcome) = (turn.state().revision, Ok(()));
+            for (group, member) in memberships {
+                let joined = self.check(&group, &member).and_then(|()| {
+                    let (queues, retry_topic) =
+                        (broker.use_group(turn, &group)?.retry_queues, names::retry_topic(&group));
+                    if queues > 0 && !member.is_broadcast && !turn.state().topics.contains_key(&retry_topic) {
+                        put_topic(turn, &retry_topic, plain_topic(queues))?;
+                    }
+                    broker.members.lock().join(&group, self.id, member, self.notices.clone(), Instant::now());
+                    self.groups.lock().insert(group);
+                    Ok(())
+                });
+                outcome = outcome.and(joined);
+            }
+            Ok((turn.state().revision != revision, outcome))
+        });
+        let (has_new_topics, outcome) = joining.await?;
+        if has_new_topics {
+            // The client is a member whether or not a nameserver is up.
+            let _ = broker.publish_routes().await;
+        }
+        outcome
+    }
+
+    fn check(&self, group: &str, member: &Member) -> Result<(), Error> {
+        let groups = self.groups.lock();
+        let (what, limit) = if groups.len() >= MAX_GROUPS_PER_SESSION && !groups.contains(group) {
+            ("this connection's groups", MAX_GROUPS_PER_SESSION)
+        } else if member.subscriptions.len() > MAX_SUBSCRIPTIONS {
+            ("this member's subscriptions", MAX_SUBSCRIPTIONS)
+        } else if member.client_id.len() > MAX_CLIENT_ID_BYTES {
+            ("the bytes of the client id", MAX_CLIENT_ID_BYTES)
+        } else {
+            return Ok(());
+        };
+        Err(Error::Limit { what, limit })
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let mut members = self.broker.members.lock();
+        self.groups.get_mut().iter().for_each(|group| members.disconnect(group, self.id));
+    }
+}

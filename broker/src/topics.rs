@@ -1,0 +1,130 @@
+//! Creating, changing, describing and deleting topics.
+
+use apogee_common::catalog::{Attributes, Permission, Queues, TopicConfig};
+use apogee_common::{QueueId, TopicId, names};
+use apogee_store::Bounds;
+
+use crate::broker::Turn;
+use crate::config::{MAX_ATTRIBUTE_BYTES, MAX_QUEUES, MAX_TOPICS};
+use crate::{Broker, Change, Error};
+
+/// Attributes to set, and with `None` to remove. Those that it does not name stay.
+#[derive(Clone, Debug, Default)]
+pub struct AttributePatch(pub Vec<(String, Option<String>)>);
+
+impl AttributePatch {
+    pub(crate) fn applied_to(self, attributes: Option<&Attributes>) -> Result<Attributes, Error> {
+        let mut attributes = attributes.cloned().unwrap_or_default();
+        for (key, value) in self.0 {
+            match value {
+                Some(value) => attributes.insert(key, value),
+                None => attributes.remove(&key),
+            };
+        }
+        if attributes.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_ATTRIBUTE_BYTES
+        {
+            return Err(Error::Limit { what: "the bytes of the attributes", limit: MAX_ATTRIBUTE_BYTES });
+        }
+        Ok(attributes)
+    }
+}
+
+pub(crate) fn check_queue_count(count: u32) -> Result<(), Error> {
+    if count > MAX_QUEUES {
+        return Err(Error::Limit { what: "the topic's queues", limit: MAX_QUEUES as usize });
+    }
+    Ok(())
+}
+
+pub(crate) fn plain_topic(queues: u32) -> TopicConfig {
+    TopicConfig { queues: Queues::new(queues), ordered: false, attributes: Attributes::new() }
+}
+
+/// Creates or changes a topic. The caller then has [`Broker::publish_routes`] tell the nameservers.
+pub(crate) fn put_topic(turn: &mut Turn<'_>, name: &str, config: TopicConfig) -> Result<TopicId, Error> {
+    names::check_topic(name)?;
+    check_queue_count(config.queues.count())?;
+    let catalog = turn.state();
+    let id = match catalog.topics.get(name) {
+        Some(topic) if topic.config == config => return Ok(topic.id),
+        Some(topic) => topic.id,
+        None if catalog.topics.len() >= MAX_TOPICS || catalog.next_topic_id.0 == u32::MAX => {
+            return Err(Error::Limit { what: "this broker's topics", limit: MAX_TOPICS });
+        }
+        None => catalog.next_topic_id,
+    };
+    turn.admit_change()?;
+    turn.log(Change::Topic { id, name: name.into(), config });
+    Ok(id)
+}
+
+impl Broker {
+    /// Once it returns, the topic is routable. Fewer queues than before hide the others' messages.
+    pub async fn upsert_topic(
+        &self,
+        name: &str,
+        queues: Queues,
+        ordered: bool,
+        patch: AttributePatch,
+    ) -> Result<(), Error> {
+        if queues.count() == 0 {
+            return Err(Error::Invalid("a topic needs at least one queue".into()));
+        }
+        // RocketMQ also knows 8, "priority", and gives it no meaning.
+        if queues.permission.0 > Permission::TEMPLATE.0 | 8 {
+            return Err(Error::Invalid(format!(
+                "{} is no permission; use 2 (write), 4 (read) or 6",
+                queues.permission.0
+            )));
+        }
+        self.decide(|turn| {
+            let attributes =
+                patch.applied_to(turn.state().topics.get(name).map(|topic| &topic.config.attributes))?;
+            put_topic(turn, name, TopicConfig { queues, ordered, attributes })
+        })
+        .await?;
+        self.publish_routes().await
+    }
+
+    /// Deletes a topic with its messages and offsets. Succeeds if there is none.
+    pub async fn delete_topic(&self, name: &str) -> Result<(), Error> {
+        names::check_topic(name)?;
+        self.decide(|turn| {
+            if let Ok(id) = turn.state().topic(name).map(|topic| topic.id) {
+                turn.admit_change()?;
+                turn.log(Change::TopicDeleted { id });
+                turn.drop_queues(id);
+            }
+            Ok(())
+        })
+        .await?;
+        self.publish_routes().await
+    }
+
+    pub async fn topic(&self, name: &str) -> Result<TopicConfig, Error> {
+        self.decide(|turn| Ok(turn.state().topic(name)?.config.clone())).await
+    }
+
+    pub async fn topics(&self) -> Result<Vec<(String, TopicConfig)>, Error> {
+        let listed = |(name, topic): (&String, &crate::catalog::Topic)| (name.clone(), topic.config.clone());
+        self.decide(|turn| Ok(turn.state().topics.iter().map(listed).collect())).await
+    }
+
+    /// Each queue's committed messages, by queue id.
+    pub async fn topic_bounds(&self, name: &str) -> Result<Vec<Bounds>, Error> {
+        self.decide(|turn| {
+            let topic = turn.state().topic(name)?;
+            Ok((0..topic.config.queues.count())
+                .map(|queue| turn.bounds(topic.queue(QueueId(queue))))
+                .collect())
+        })
+        .await
+    }
+
+    /// A queue that does not exist is an empty one: clients ask while a topic is still being created.
+    pub async fn queue_bounds(&self, topic: &str, queue: QueueId) -> Result<Bounds, Error> {
+        let bounds =
+            |turn: &Turn<'_>| turn.state().topics.get(topic).map(|topic| turn.bounds(topic.queue(queue)));
+        self.decide(|turn| Ok(bounds(turn).unwrap_or_default())).await
+    }
+}

@@ -1,0 +1,284 @@
+//! One task serves one connection: it handles every frame that a read brought, and answers in one write.
+//!
+//! Sends are staged and sequenced together, and their replies held until the commit point passes them. Any
+//! other request is a future, begun in its turn, that only takes a place among the pending if it has to wait.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use apogee_broker::{Broker, Notice};
+use apogee_common::Malformed;
+use apogee_common::remoting::{Command, Envelope, Header, IDLE_LIMIT, Language, request, response};
+use bytes::Bytes;
+use futures_util::future::{BoxFuture, OptionFuture};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::dispatch::{self, Client};
+use super::inbox::Inbox;
+use super::outbox::Outbox;
+use super::refusal::Refusal;
+use super::send::{self, Stage};
+
+/// Requests that wait, most of them held pulls: one for each queue that a consumer reads.
+const MAX_PENDING: usize = 100_000;
+const MAX_PENDING_BYTES: usize = 32 << 20;
+/// How long a connection that is ending may take to deliver what it owes.
+const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+/// How long it then waits for the peer to close. Closing first, with bytes unread, would discard our replies.
+const LINGER: Duration = Duration::from_millis(200);
+
+enum Done {
+    /// With the bytes of the request, and its reply if it gets one.
+    Request(usize, Option<Command>),
+    Routes,
+    HangUp,
+}
+
+struct Connection<'a> {
+    client: &'a Client,
+    inbox: Inbox,
+    header: Header,
+    stage: Stage,
+    outbox: Outbox,
+    pending: FuturesUnordered<BoxFuture<'a, Done>>,
+    pending_bytes: usize,
+    /// Pending requests other than pulls, which are worth waiting for before closing.
+    owed: FuturesUnordered<BoxFuture<'a, Done>>,
+    /// Held replies also wait while this many new topics are being made routable.
+    publishing: usize,
+    /// The next frame is a send, and the broker has no room for it.
+    needs_room: bool,
+}
+
+pub(super) async fn serve(
+    broker: Arc<Broker>,
+    mut stream: TcpStream,
+    peer: SocketAddr,
+    store_host: SocketAddr,
+    stop: CancellationToken,
+) {
+    let (session, notices) = broker.open_session();
+    let client = Client { session, peer, store_host };
+    let mut connection = Connection {
+        client: &client,
+        inbox: Inbox::default(),
+        header: Header::default(),
+        stage: Stage::default(),
+        outbox: Outbox::default(),
+        pending: FuturesUnordered::new(),
+        pending_bytes: 0,
+        owed: FuturesUnordered::new(),
+        publishing: 0,
+        needs_room: false,
+    };
+    match connection.run(&mut stream, notices, stop).await {
+        Err(error) if error.kind() != io::ErrorKind::InvalidData => return,
+        Err(error) => tracing::warn!("closed the connection from {peer}: {error}"),
+        Ok(()) => {}
+    }
+    let _ = timeout(DRAIN_LIMIT, connection.drain(&mut stream)).await;
+    drop(connection);
+    drop(client);
+    let _ = stream.shutdown().await;
+    let _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+}
+
+impl<'a> Connection<'a> {
+    /// Returns when the peer stops sending, or the broker stops.
+    async fn run(
+        &mut self,
+        stream: &mut TcpStream,
+        mut notices: mpsc::Receiver<Notice>,
+        stop: CancellationToken,
+    ) -> io::Result<()> {
+        let broker = self.client.session.broker();
+        let (mut input, output) = stream.split();
+        let (mut stopped, mut idle_check) = (pin!(stop.cancelled()), pin!(sleep(IDLE_LIMIT / 2)));
+        let mut quiet_checks = 0;
+        // It outlives the turns of the loop, so that each of them does not leave a waiter behind.
+        let mut commit = pin!(OptionFuture::from(None));
+        let mut awaited = None;
+        loop {
+            self.handle_frames().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+            let was_full = self.outbox.is_full();
+            if self.outbox.write_to(&output)? {
+                quiet_checks = 0;
+            }
+            let is_full = self.outbox.is_full();
+            if was_full && !is_full {
+                tokio::task::coop::consume_budget().await;
+                continue;
+            }
+            if awaited.is_none() && self.publishing == 0 {
+                awaited = self.outbox.awaited();
+                commit.set(awaited.map(|position| broker.committed(position)).into());
+            }
+            tokio::select! {
+                biased;
+                () = &mut stopped => return Ok(()),
+                Some(outcome) = &mut commit, if awaited.is_some() => {
+                    awaited = None;
+                    self.settle(outcome);
+                }
+                Some(done) = self.owed.next() => self.finish(done)?,
+                Some(done) = self.pending.next(), if !is_full => {
+                    self.finish(done)?;
+                    while !self.outbox.is_full() && let Some(Some(done)) = self.pending.next().now_or_never() {
+                        self.finish(done)?;
+                    }
+                }
+                Some(Notice::MembersChanged { group }) = notices.recv(), if !is_full => {
+                    let envelope = Envelope { language: Language::OTHER, ..Envelope::request(request::REBALANCE) };
+                    self.outbox.push(Command::new(envelope.one_way()).field("consumerGroup", group));
+                }
+                writable = output.writable(), if self.outbox.has_unsent() => writable?,
+                () = broker.room(), if self.needs_room => {}
+                read = self.inbox.read_from(&mut input), if !is_full && !self.needs_room => {
+                    if read? == 0 {
+                        return Ok(());
+                    }
+                    quiet_checks = 0;
+                }
+                () = &mut idle_check => {
+                    idle_check.as_mut().reset(Instant::now() + IDLE_LIMIT / 2);
+                    // Waiting for our disk is not the peer's silence.
+                    quiet_checks += usize::from(!self.needs_room && awaited.is_none());
+                    if quiet_checks > 2 {
+                        return Err(io::ErrorKind::TimedOut.into());
+                    }
+                }
+            }
+        }
+    }
+
+    /// Answers all that was taken, but for held pulls: their consumers ask again when the connection closes.
+    async fn drain(&mut self, stream: &mut TcpStream) -> io::Result<()> {
+        while let Some(done) = self.owed.next().await {
+            self.finish(done)?;
+        }
+        while let Some(position) = self.outbox.awaited() {
+            let outcome = self.client.session.broker().committed(position).await;
+            self.settle(outcome);
+        }
+        let (_, output) = stream.split();
+        while self.outbox.has_unsent() {
+            output.writable().await?;
+            self.outbox.write_to(&output)?;
+        }
+        Ok(())
+    }
+
+    fn settle(&mut self, outcome: Result<(), apogee_broker::Error>) {
+        if self.publishing == 0 || outcome.is_err() {
+            self.outbox.release(self.client.session.broker().commit_point());
+        }
+        if let Err(error) = outcome {
+            self.outbox.refuse_held(&error.into());
+        }
+    }
+
+    fn finish(&mut self, done: Done) -> io::Result<()> {
+        match done {
+            Done::Request(bytes, reply) => {
+                self.pending_bytes -= bytes;
+                reply.into_iter().for_each(|reply| self.outbox.push(reply));
+            }
+            Done::Routes => self.publishing -= 1,
+            Done::HangUp => return Err(io::ErrorKind::ConnectionAborted.into()),
+        }
+        Ok(())
+    }
+
+    /// Handles the frames that are here, until one has to wait for room. Those before a malformed one count.
+    fn handle_frames(&mut self) -> Result<(), Malformed> {
+        self.needs_room = false;
+        let mut result = Ok(true);
+        while result == Ok(true) && !self.outbox.is_full() {
+            result = self.handle_frame();
+        }
+        self.sequence_sends();
+        result.map(drop)
+    }
+
+    fn handle_frame(&mut self) -> Result<bool, Malformed> {
+        let Some(frame) = self.inbox.peek()? else { return Ok(false) };
+        let (length, body) = (frame.len(), self.header.decode(frame)?);
+        let envelope = self.header.envelope;
+        if envelope.is_response() {
+            // We ask nothing that needs one.
+        } else if send::is_send(envelope.code) {
+            if self.stage.is_empty() && !self.client.session.broker().has_room() {
+                self.needs_room = true;
+                return Ok(false);
+            }
+            if let Err(refusal) = self.stage.add(self.client, &self.header, body) {
+                self.refuse(envelope, refusal);
+            }
+        } else {
+            let command = Command { header: self.header.clone(), body: Bytes::copy_from_slice(body) };
+            self.sequence_sends();
+            self.begin(command, length);
+        }
+        self.inbox.advance(length);
+        Ok(true)
+    }
+
+    fn sequence_sends(&mut self) {
+        if self.stage.is_empty() {
+            return;
+        }
+        let (broker, start) = (self.client.session.broker(), self.outbox.held.len());
+        let sequenced = self.stage.sequence(self.client, &mut self.outbox.held);
+        self.outbox.hold(start, sequenced.end);
+        if sequenced.created_topic {
+            self.publishing += 1;
+            // The messages are stored whether or not a nameserver is up.
+            self.owed.push(broker.publish_routes().map(|_| Done::Routes).boxed());
+        }
+    }
+
+    fn begin(&mut self, command: Command, bytes: usize) {
+        let (client, envelope) = (self.client, command.header.envelope);
+        let is_pull = matches!(envelope.code, request::PULL | request::LITE_PULL);
+        let is_swamped =
+            self.pending.len() + self.owed.len() >= MAX_PENDING || self.pending_bytes >= MAX_PENDING_BYTES;
+        let mut answer = async move {
+            let outcome = match is_swamped {
+                true => Err(Refusal::new(response::BUSY, "this connection has too many requests waiting")),
+                false => dispatch::answer(client, &command).await,
+            };
+            match outcome {
+                // Java 4.9 and C++ take any error here for "no offset", and would skip their backlog.
+                Err(refusal) if envelope.code == request::READ_OFFSET && refusal.is_passing() => Done::HangUp,
+                _ if envelope.is_one_way() => Done::Request(bytes, None),
+                outcome => Done::Request(
+                    bytes,
+                    Some(outcome.unwrap_or_else(Refusal::into_command).answering(envelope)),
+                ),
+            }
+        }
+        .boxed();
+        self.pending_bytes += bytes;
+        match (&mut answer).now_or_never() {
+            Some(Done::HangUp) => self.owed.push(std::future::ready(Done::HangUp).boxed()),
+            Some(done) => self.finish(done).expect("only a hang-up fails"),
+            None if is_pull => self.pending.push(answer),
+            None => self.owed.push(answer),
+        }
+    }
+
+    fn refuse(&mut self, request: Envelope, refusal: Refusal) {
+        if !request.is_one_way() {
+            self.outbox.push(refusal.into_command().answering(request));
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! What a consumer asks: to join and leave, to pull, and to read and commit its offsets.
+
+use std::time::Duration;
+
+use apogee_broker::{Broker, Filter, Member, Pull, PullStatus, QueueName, Selection, Subscription};
+use apogee_common::remoting::bodies::{ConsumerData, FilterCheck, Heartbeat, MemberList, SubscriptionData};
+use apogee_common::remoting::{Command, FieldError, Header, json, pull_flag, response};
+use apogee_common::{QueueId, QueueOffset};
+
+use super::dispatch::{Answer, Client, success};
+use super::refusal::Refusal;
+
+/// For clients that do not say how much they want.
+const DEFAULT_PULL_BYTES: usize = 256 << 10;
+
+fn queue_name(header: &Header) -> Result<QueueName<'_>, FieldError> {
+    let (group, topic) = (header.text("consumerGroup")?, header.text("topic")?);
+    Ok(QueueName { group, topic, queue: QueueId(header.required("queueId")?) })
+}
+
+/// A number for which clients send -1, or nothing, to mean none.
+pub(super) fn unless_negative(header: &Header, key: &'static str) -> Result<Option<u64>, FieldError> {
+    Ok(header.optional::<i64>(key)?.and_then(|number| number.try_into().ok()))
+}
+
+pub(super) async fn pull(client: &Client, header: &Header) -> Answer {
+    let flags: i32 = header.optional("sysFlag")?.unwrap_or(0);
+    let if_flagged = |flag: i32, key| if flags & flag == 0 { Ok(None) } else { unless_negative(header, key) };
+    // Without the flag the header's expression type means nothing: Go says TAG there whatever it subscribed with.
+    let selection = if flags & pull_flag::HAS_SUBSCRIPTION == 0 {
+        Selection::Subscribed { version: header.optional("subVersion")?.unwrap_or(0) }
+    } else {
+        let [language, expression] =
+            ["expressionType", "subscription"].map(|key| header.get(key).unwrap_or(""));
+        Selection::Given(Filter::parse(language, expression)?)
+    };
+    let max_bytes = unless_negative(header, "maxMsgBytes")?.filter(|bytes| *bytes > 0);
+    let pull = Pull {
+        from: queue_name(header)?,
+        offset: QueueOffset(header.required::<i64>("queueOffset")?.max(0) as u64),
+        max_messages: header.required("maxMsgNums")?,
+        max_bytes: max_bytes.map_or(DEFAULT_PULL_BYTES, |bytes| bytes as usize),
+        selection,
+        commit: if_flagged(pull_flag::COMMITS_OFFSET, "commitOffset")?.map(QueueOffset),
+        hold: Duration::from_millis(if_flagged(pull_flag::MAY_HOLD, "suspendTimeoutMillis")?.unwrap_or(0)),
+        store_host: client.store_host,
+    };
+    let pulled = client.session.pull(pull).await?;
+    let code = match pulled.status {
+        PullStatus::Found => response::SUCCESS,
+        PullStatus::NothingNew => response::NOTHING_NEW,
+        PullStatus::NothingMatched => response::NOTHING_MATCHED,
+        PullStatus::OffsetMoved => response::OFFSET_MOVED,
+    };
+    Ok(Command::response(code)
+        .field("nextBeginOffset", pulled.next)
+        .field("minOffset", pulled.bounds.first)
+        .field("maxOffset", pulled.bounds.next)
+        .field("suggestWhichBrokerId", 0)
+        .body(pulled.records))
+}
+
+/// The reply does not offer short heartbeats, so clients keep sending their subscriptions.
+pub(super) async fn heartbeat(client: &Client, command: &Command) -> Answer {
+    let Heartbeat { client_id, consumer_data_set } = json::from_slice(&command.body)?;
+    if client_id.is_empty() {
+        return Err(FieldError::Missing("clientID").into());
+    }
+    let subscription = |data: SubscriptionData| {
+        (data.topic, Subscription::new(data.expression_type, data.sub_string, data.sub_version))
+    };
+    let membership = |data: ConsumerData| {
+        let member = Member {
+            client_id: client_id.clone(),
+            address: client.peer,
+            is_broadcast: data.message_model == "BROADCASTING",
+            subscriptions: data.subscription_data_set.into_iter().map(subscription).collect(),
+            language: command.header.envelope.language.name(),
+            version: command.header.envelope.version,
+            consume_type: data.consume_type,
+            starts_from: data.consume_from_where,
+        };
+        (data.group_name, member)
+    };
+    client.session.heartbeat(consumer_data_set.into_iter().map(membership).collect()).await?;
+    Ok(success())
+}
+
+pub(super) fn leave(broker: &Broker, header: &Header) -> Answer {
+    if let Some(group) = header.get("consumerGroup") {
+        broker.leave_group(group, header.text("clientID")?);
+    }
+    Ok(success())
+}
+
+pub(super) fn check_filter(body: &[u8]) -> Answer {
+    let FilterCheck { subscription_data } = json::from_slice(body)?;
+    Filter::parse(&subscription_data.expression_type, &subscription_data.sub_string)?;
+    Ok(success())
+}
+
+pub(super) fn members(broker: &Broker, header: &Header) -> Answer {
+    let ids = broker.member_ids(header.text("consumerGroup")?);
+    if ids.is_empty() {
+        return Err(Refusal::new(response::SYSTEM_ERROR, "the group has no members on this broker"));
+    }
+    Ok(success().json(&MemberList { consumer_id_list: ids.into_iter().collect() }))
+}
+
+pub(super) async fn read_offset(broker: &Broker, header: &Header) -> Answer {
+    let name = queue_name(header)?;
+    let offset = match header.get("setZeroIfNotFound").is_none_or(Header::truth) {
+        true => broker.resume_offset(name).await?,
+        false => broker.committed_offset(name).await?,
+    };
+    let offset =
+        offset.ok_or_else(|| Refusal::new(response::NOT_FOUND, "the group has no offset in this queue"))?;
+    Ok(success().field("offset", offset))
+}
+
+pub(super) async fn commit_offset(broker: &Broker, header: &Header) -> Answer {
+    let offset = header.required::<i64>("commitOffset")?;
+    let offset = offset.try_into().map_err(|_| FieldError::invalid("commitOffset", &offset.to_string()))?;
+    match header.envelope.is_one_way() {
+        true => broker.note_offset(queue_name(header)?, QueueOffset(offset))?,
+        false => broker.commit_offset(queue_name(header)?, QueueOffset(offset)).await?,
+    }
+    Ok(success())
+}

@@ -1,0 +1,66 @@
+//! Every request but the sends, by its code.
+
+use std::net::SocketAddr;
+
+use apogee_broker::Session;
+use apogee_common::remoting::{Command, request, response};
+use futures_util::FutureExt;
+
+use super::refusal::Refusal;
+use super::{admin, consume, query};
+
+/// The other end of a connection.
+pub(super) struct Client {
+    pub session: Session,
+    pub peer: SocketAddr,
+    /// This broker, as that client reaches it.
+    pub store_host: SocketAddr,
+}
+
+pub(super) type Answer = Result<Command, Refusal>;
+
+pub(super) fn success() -> Command {
+    Command::response(response::SUCCESS)
+}
+
+pub(super) async fn answer(client: &Client, command: &Command) -> Answer {
+    match command.code() {
+        request::PULL | request::LITE_PULL => consume::pull(client, &command.header).await,
+        // Boxed, so that each held pull is not as large as the largest of these.
+        _ => answer_rare(client, command).boxed().await,
+    }
+}
+
+async fn answer_rare(client: &Client, command: &Command) -> Answer {
+    let (broker, Command { header, body }) = (client.session.broker(), command);
+    match command.code() {
+        request::HEARTBEAT => consume::heartbeat(client, command).await,
+        request::LEAVE => consume::leave(broker, header),
+        request::CHECK_FILTER => consume::check_filter(body),
+        request::GROUP_MEMBERS => consume::members(broker, header),
+        request::READ_OFFSET => consume::read_offset(broker, header).await,
+        request::COMMIT_OFFSET => consume::commit_offset(broker, header).await,
+
+        request::MIN_OFFSET | request::MAX_OFFSET => query::bound(broker, header).await,
+        request::OFFSET_BY_TIME => query::offset_by_time(broker, header).await,
+        request::EARLIEST_TIME => query::earliest_time(broker, header).await,
+        request::QUERY_BY_KEY => query::by_key(client, header).await,
+        request::QUERY_BY_POSITION => query::by_position(client, header).await,
+
+        request::UPSERT_TOPIC => admin::upsert_topic(broker, header).await,
+        request::DELETE_TOPIC => admin::delete_topic(broker, header).await,
+        request::READ_TOPIC => admin::read_topic(broker, header).await,
+        request::ALL_TOPICS => admin::all_topics(broker).await,
+        request::TOPIC_STATS => admin::topic_stats(broker, header).await,
+        request::TOPIC_GROUPS => admin::topic_groups(broker, header).await,
+        request::UPSERT_GROUP => admin::upsert_group(broker, body).await,
+        request::DELETE_GROUP => admin::delete_group(broker, header).await,
+        request::READ_GROUP => admin::read_group(broker, header).await,
+        request::ALL_GROUPS => admin::all_groups(broker).await,
+        request::GROUP_STATS => admin::group_stats(broker, header).await,
+        request::GROUP_CONNECTIONS => admin::group_connections(broker, header),
+        request::RESET_OFFSETS => admin::reset_offsets(broker, header).await,
+
+        code => Ok(Command::unsupported(code)),
+    }
+}

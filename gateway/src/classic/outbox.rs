@@ -1,0 +1,112 @@
+//! A connection's replies: those that may leave, and those that wait for the commit point.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+
+use apogee_common::LogPosition;
+use apogee_common::remoting::{Command, Header, MAX_FRAME_BYTES, frame_length, response};
+use bytes::{Buf, Bytes};
+use tokio::net::tcp::WriteHalf;
+
+use super::refusal::Refusal;
+
+/// A connection with this much unsent gets no more of its requests handled.
+const MAX_UNSENT_BYTES: usize = 512 << 10;
+/// A larger body is sent from where it is, not copied behind its header.
+const MAX_COPIED_BODY_BYTES: usize = 8 << 10;
+const MAX_SLICES: usize = 32;
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    chunks: VecDeque<Bytes>,
+    chunk_bytes: usize,
+    /// Goes out after the chunks.
+    pub ready: Vec<u8>,
+    /// Replies to sends, encoded while their frames are being written.
+    pub held: Vec<u8>,
+    /// For each stretch of `held`, the position that has to commit, and its length.
+    holds: VecDeque<(LogPosition, usize)>,
+}
+
+impl Outbox {
+    pub fn is_full(&self) -> bool {
+        self.chunk_bytes + self.ready.len() + self.held.len() >= MAX_UNSENT_BYTES
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.chunk_bytes + self.ready.len() > 0
+    }
+
+    pub fn push(&mut self, reply: Command) {
+        // Clients drop the connection at a longer frame, and would never say why.
+        if reply.body.len() > MAX_FRAME_BYTES - (64 << 10) {
+            let reason =
+                format!("the answer has {} bytes, more than a frame holds; ask for less", reply.body.len());
+            return self.push(
+                Command::response(response::SYSTEM_ERROR).remark(reason).answering(reply.header.envelope),
+            );
+        }
+        if reply.body.len() <= MAX_COPIED_BODY_BYTES {
+            return reply.encode(&mut self.ready);
+        }
+        reply.encode_header(&mut self.ready);
+        self.chunk_bytes += self.ready.len() + reply.body.len();
+        self.chunks.extend([std::mem::take(&mut self.ready).into(), reply.body]);
+    }
+
+    /// Holds what was added to `held` from `start` on until `position` commits.
+    pub fn hold(&mut self, start: usize, position: LogPosition) {
+        if start < self.held.len() {
+            self.holds.push_back((position, self.held.len() - start));
+        }
+    }
+
+    /// The position that the oldest held reply waits for.
+    pub fn awaited(&self) -> Option<LogPosition> {
+        self.holds.front().map(|(position, _)| *position)
+    }
+
+    pub fn release(&mut self, commit: LogPosition) {
+        let mut length = 0;
+        while let Some((_, held)) = self.holds.pop_front_if(|(position, _)| *position <= commit) {
+            length += held;
+        }
+        self.ready.extend_from_slice(&self.held[..length]);
+        self.held.drain(..length);
+    }
+
+    /// Replaces every held reply with a refusal, since what it promised will never commit.
+    pub fn refuse_held(&mut self, refusal: &Refusal) {
+        self.holds.clear();
+        let (held, mut header) = (std::mem::take(&mut self.held), Header::default());
+        let mut rest = &held[..];
+        while let Ok(Some(length)) = frame_length(rest) {
+            header.decode(&rest[..length]).expect("we encoded it");
+            self.push(Command::response(refusal.code).remark(&refusal.reason).answering(header.envelope));
+            rest = &rest[length..];
+        }
+    }
+
+    /// Writes as much as the socket takes without waiting. Returns whether it took any.
+    pub fn write_to(&mut self, socket: &WriteHalf<'_>) -> io::Result<bool> {
+        let mut took_any = false;
+        while self.has_unsent() {
+            let mut slices = [IoSlice::new(&[]); MAX_SLICES];
+            let parts = self.chunks.iter().map(|chunk| &chunk[..]).chain([&self.ready[..]]);
+            let count = slices.iter_mut().zip(parts).map(|(slice, part)| *slice = IoSlice::new(part)).count();
+            let mut written = match socket.try_write_vectored(&slices[..count]) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                written => written?,
+            };
+            took_any = true;
+            while let Some(chunk) = self.chunks.front_mut().filter(|_| written > 0) {
+                let part = written.min(chunk.len());
+                chunk.advance(part);
+                (written, self.chunk_bytes) = (written - part, self.chunk_bytes - part);
+                self.chunks.pop_front_if(|chunk| chunk.is_empty());
+            }
+            self.ready.drain(..written);
+        }
+        Ok(took_any)
+    }
+}

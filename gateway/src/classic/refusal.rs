@@ -1,0 +1,70 @@
+//! The response code for each way that a request can fail.
+
+use std::fmt::Display;
+
+use apogee_broker::Error;
+use apogee_common::Malformed;
+use apogee_common::remoting::{Command, FieldError, response};
+
+pub(super) struct Refusal {
+    pub code: i32,
+    pub reason: String,
+}
+
+impl Refusal {
+    pub fn new(code: i32, reason: impl Display) -> Self {
+        Self { code, reason: reason.to_string() }
+    }
+
+    pub fn invalid(reason: impl Display) -> Self {
+        Self::new(response::INVALID_PARAMETER, reason)
+    }
+
+    /// Whether the same request may well succeed later.
+    pub fn is_passing(&self) -> bool {
+        matches!(self.code, response::BUSY | response::UNAVAILABLE)
+    }
+
+    pub fn into_command(self) -> Command {
+        Command::response(self.code).remark(self.reason)
+    }
+}
+
+impl From<&Error> for Refusal {
+    fn from(error: &Error) -> Self {
+        let code = match error {
+            Error::Name(_) | Error::NoQueue { .. } | Error::Invalid(_) | Error::Limit { .. } => {
+                response::INVALID_PARAMETER
+            }
+            Error::NoTopic(_) => response::NO_TOPIC,
+            Error::NoGroup(_) => response::NO_GROUP,
+            Error::Forbidden(_) => response::NO_PERMISSION,
+            Error::TooLarge { .. } | Error::BadMessage(_) => response::ILLEGAL_MESSAGE,
+            Error::BadFilter(_) => response::BAD_FILTER,
+            Error::NoSubscription { .. } => response::NO_SUBSCRIPTION,
+            Error::StaleSubscription(_) => response::STALE_SUBSCRIPTION,
+            // Every client tries a send again, on another broker, after this code. Not all do after "busy".
+            Error::Write(_) => response::UNAVAILABLE,
+            Error::Unrouted | Error::Unreadable(_) => response::SYSTEM_ERROR,
+        };
+        Self::new(code, error)
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::from(&error)
+    }
+}
+
+impl From<FieldError> for Refusal {
+    fn from(error: FieldError) -> Self {
+        Self::invalid(error)
+    }
+}
+
+impl From<Malformed> for Refusal {
+    fn from(error: Malformed) -> Self {
+        Self::invalid(error)
+    }
+}

@@ -1,0 +1,107 @@
+//! Requests 10, 310 and 320: the same send, with long or one-letter field names.
+
+use apogee_broker::{Outgoing, Sends, Sent, Sequenced};
+use apogee_common::batch::Item;
+use apogee_common::message_id::offset_id;
+use apogee_common::remoting::{Envelope, FieldError, FrameWriter, Header, request, response};
+use apogee_common::{QueueId, Timestamp};
+
+use super::dispatch::Client;
+use super::refusal::Refusal;
+
+pub(super) fn is_send(code: i32) -> bool {
+    matches!(code, request::SEND | request::SEND_SHORT | request::SEND_BATCH)
+}
+
+/// The sends of one read, on their way to the sequencer.
+#[derive(Default)]
+pub(super) struct Stage {
+    sends: Sends,
+    envelopes: Vec<Envelope>,
+    ids: String,
+}
+
+impl Stage {
+    pub fn is_empty(&self) -> bool {
+        self.envelopes.is_empty()
+    }
+
+    pub fn add(&mut self, client: &Client, header: &Header, body: &[u8]) -> Result<(), Refusal> {
+        let mut outgoing = Outgoing {
+            topic: "",
+            queue: None,
+            new_topic_queues: None,
+            system_flag: 0,
+            born_at: Timestamp(0),
+            born_host: client.peer,
+            reconsume_times: 0,
+            size: body.len(),
+            batch_properties: None,
+        };
+        let mut item = Item { flag: 0, body, properties: &[] };
+        // C++ clients send batches under the other two codes, so the field decides too.
+        let mut is_batch = header.envelope.code == request::SEND_BATCH;
+        let not_negative =
+            |key, value| Header::parse::<i32>(key, value).map(|number| u32::try_from(number).ok());
+        for (key, value) in header.fields().filter(|(_, value)| !value.is_empty()) {
+            match key {
+                "b" | "topic" => outgoing.topic = value,
+                "d" | "defaultTopicQueueNums" => {
+                    outgoing.new_topic_queues = not_negative("defaultTopicQueueNums", value)?
+                }
+                "e" | "queueId" => outgoing.queue = not_negative("queueId", value)?.map(QueueId),
+                "f" | "sysFlag" => outgoing.system_flag = Header::parse("sysFlag", value)?,
+                "g" | "bornTimestamp" => {
+                    outgoing.born_at = Timestamp(Header::parse::<i64>("bornTimestamp", value)? as u64)
+                }
+                "h" | "flag" => item.flag = Header::parse("flag", value)?,
+                "i" | "properties" => item.properties = value.as_bytes(),
+                "j" | "reconsumeTimes" => outgoing.reconsume_times = Header::parse("reconsumeTimes", value)?,
+                "m" | "batch" => is_batch |= Header::truth(value),
+                _ => {}
+            }
+        }
+        if outgoing.topic.is_empty() {
+            return Err(FieldError::Missing("topic").into());
+        }
+        let broker = client.session.broker();
+        if is_batch {
+            outgoing.batch_properties = Some(item.properties);
+            broker.stage(&mut self.sends, &outgoing, Item::iter(body))?;
+        } else {
+            broker.stage(&mut self.sends, &outgoing, std::iter::once(Ok(item)))?;
+        }
+        self.envelopes.push(header.envelope);
+        Ok(())
+    }
+
+    /// Sequences what is staged, and writes the replies to `replies`, which must not leave yet.
+    pub fn sequence(&mut self, client: &Client, replies: &mut Vec<u8>) -> Sequenced {
+        let sequenced = client.session.broker().sequence(&mut self.sends, Timestamp::now());
+        for (request, outcome) in self.envelopes.drain(..).zip(self.sends.outcomes()) {
+            match outcome {
+                _ if request.is_one_way() => {}
+                Ok(sent) => acknowledge(client, request, &sent, &mut self.ids, replies),
+                Err(error) => Refusal::from(error).into_command().answering(request).encode(replies),
+            }
+        }
+        self.sends.clear();
+        sequenced
+    }
+}
+
+fn acknowledge(client: &Client, request: Envelope, sent: &Sent<'_>, ids: &mut String, replies: &mut Vec<u8>) {
+    ids.clear();
+    for position in sent.positions() {
+        ids.push_str(offset_id(client.store_host, position).as_str());
+        ids.push(',');
+    }
+    ids.pop();
+    FrameWriter::new(replies, request.response(response::SUCCESS), "")
+        .field("msgId", ids)
+        .number("queueId", sent.queue.0)
+        .number("queueOffset", sent.first_offset().0)
+        .field("MSG_REGION", "DefaultRegion")
+        .field("TRACE_ON", "true")
+        .finish(&[]);
+}

@@ -1,0 +1,114 @@
+//! Each setting as a flag and an environment variable. What their values mean is in [`super::settings`].
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+pub const DEFAULT_DATA_DIR: &str = "apogee-data";
+
+/// Settings by key, in the form that a file would give them.
+type Given = Vec<(&'static str, String)>;
+
+fn given<const N: usize>(flags: [(&'static str, &[String]); N]) -> Given {
+    flags
+        .into_iter()
+        .filter(|(_, values)| !values.concat().is_empty())
+        .map(|(key, values)| (key, values.join(",")))
+        .collect()
+}
+
+#[derive(Args)]
+pub struct NodeFlags {
+    /// A TOML file, or a RocketMQ broker.conf. Flags and environment variables override it
+    #[arg(short, long, value_name = "FILE", env = "APOGEE_CONFIG")]
+    pub config: Option<PathBuf>,
+    /// Where data is kept [default: apogee-data]
+    #[arg(long, value_name = "DIR", env = "APOGEE_DATA_DIR")]
+    data_dir: Option<String>,
+    /// Where to listen; repeat it for more listeners [default: 127.0.0.1:10911, or :9876 for `nameserver`]
+    #[arg(long, value_name = "[NAME=]IP:PORT", env = "APOGEE_LISTEN")]
+    listen: Vec<String>,
+}
+
+impl NodeFlags {
+    pub fn given(&self) -> Given {
+        given([("data_dir", self.data_dir.as_slice()), ("listen", &self.listen)])
+    }
+}
+
+#[derive(Args)]
+pub struct BrokerFlags {
+    #[command(flatten)]
+    pub node: NodeFlags,
+    /// The address that clients are given for a listener [default: the one it listens on]
+    #[arg(long, value_name = "[NAME=]HOST[:PORT]", env = "APOGEE_ADVERTISE")]
+    advertise: Vec<String>,
+    /// The nameservers to register with [default: 127.0.0.1:9876]
+    #[arg(short, long, value_name = "HOST:PORT,...", env = "NAMESRV_ADDR")]
+    nameserver: Vec<String>,
+    /// The broker's name [default: broker-a]
+    #[arg(long, env = "APOGEE_NAME")]
+    name: Option<String>,
+    /// The cluster's name [default: DefaultCluster]
+    #[arg(long, env = "APOGEE_CLUSTER")]
+    cluster: Option<String>,
+    /// `async` acknowledges before the fsync, and can lose messages in a power cut [default: sync]
+    #[arg(long, value_name = "sync|async", env = "APOGEE_FLUSH")]
+    flush: Option<String>,
+    /// How long messages are kept, read or not [default: 72h]
+    #[arg(long, value_name = "DURATION", env = "APOGEE_RETENTION")]
+    retention: Option<String>,
+    /// Past this size the oldest messages go, expired or not [default: no limit]
+    #[arg(long, value_name = "SIZE", env = "APOGEE_MAX_LOG_SIZE")]
+    max_log_size: Option<String>,
+    /// The size of the commitlog's files [default: 128MiB]
+    #[arg(long, value_name = "SIZE", env = "APOGEE_SEGMENT_SIZE")]
+    segment_size: Option<String>,
+    /// The largest body or batch [default: 4MiB]
+    #[arg(long, value_name = "SIZE", env = "APOGEE_MAX_MESSAGE_SIZE")]
+    max_message_size: Option<String>,
+    /// Whether a send creates its topic [default: true]
+    #[arg(long, value_name = "true|false", env = "APOGEE_AUTO_CREATE_TOPICS")]
+    auto_create_topics: Option<String>,
+    /// Whether a consumer creates its group [default: true]
+    #[arg(long, value_name = "true|false", env = "APOGEE_AUTO_CREATE_GROUPS")]
+    auto_create_groups: Option<String>,
+    /// The most queues that a send can create a topic with; producers usually ask for 4 [default: 8]
+    #[arg(long, value_name = "COUNT", env = "APOGEE_DEFAULT_QUEUES")]
+    default_queues: Option<String>,
+}
+
+impl BrokerFlags {
+    pub fn given(&self) -> Given {
+        let own = given([
+            ("advertise", &self.advertise),
+            ("nameserver", &self.nameserver),
+            ("name", self.name.as_slice()),
+            ("cluster", self.cluster.as_slice()),
+            ("flush", self.flush.as_slice()),
+            ("retention", self.retention.as_slice()),
+            ("max_log_size", self.max_log_size.as_slice()),
+            ("segment_size", self.segment_size.as_slice()),
+            ("max_message_size", self.max_message_size.as_slice()),
+            ("auto_create_topics", self.auto_create_topics.as_slice()),
+            ("auto_create_groups", self.auto_create_groups.as_slice()),
+            ("default_queues", self.default_queues.as_slice()),
+        ]);
+        [self.node.given(), own].concat()
+    }
+}
+
+#[derive(Args)]
+pub struct ServeFlags {
+    #[command(flatten)]
+    pub broker: BrokerFlags,
+    /// Where the nameserver listens; repeat it for more listeners [default: the broker's IP, port 9876]
+    #[arg(long, value_name = "[NAME=]IP:PORT", env = "APOGEE_NAMESERVER_LISTEN")]
+    nameserver_listen: Vec<String>,
+}
+
+impl ServeFlags {
+    pub fn given(&self) -> Given {
+        [self.broker.given(), given([("nameserver_listen", &self.nameserver_listen)])].concat()
+    }
+}

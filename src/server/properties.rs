@@ -1,0 +1,163 @@
+//! Reads a RocketMQ `broker.conf`: Java properties, with RocketMQ's names for settings.
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::settings::{self, KEYS, Settings};
+
+/// RocketMQ's names for settings that mean the same here.
+const SAME: [(&str, &str); 9] = [
+    ("brokerName", "name"),
+    ("brokerClusterName", "cluster"),
+    ("namesrvAddr", "nameserver"),
+    ("brokerIP1", "advertise"),
+    ("storePathRootDir", "data_dir"),
+    ("maxMessageSize", "max_message_size"),
+    ("autoCreateTopicEnable", "auto_create_topics"),
+    ("autoCreateSubscriptionGroup", "auto_create_groups"),
+    ("defaultTopicQueueNums", "default_queues"),
+];
+
+enum Outcome {
+    Honoured,
+    Unused,
+    /// Unused, where the operator may be relying on it.
+    Ignored(&'static str),
+}
+
+/// Returns what the operator should be told.
+pub fn load(text: &str, settings: &mut Settings) -> Result<Vec<String>> {
+    let (mut notices, mut unused) = (Vec::new(), Vec::new());
+    for (number, line) in logical_lines(text) {
+        let (key, value) = split(&line).with_context(|| format!("line {number}"))?;
+        match apply(key, &value, settings).with_context(|| format!("line {number}: `{key}`"))? {
+            Outcome::Ignored(why) => notices.push(format!("line {number}: {key}={value} is ignored: {why}")),
+            Outcome::Unused if !unused.contains(&key.to_owned()) => unused.push(key.to_owned()),
+            _ => {}
+        }
+    }
+    if !unused.is_empty() {
+        notices.push(format!("Apogee has no use for these keys: {}", unused.join(", ")));
+    }
+    Ok(notices)
+}
+
+/// The lines that are neither blank nor comments, each with those that a backslash joins to it.
+fn logical_lines(text: &str) -> Vec<(usize, String)> {
+    let mut lines: Vec<(usize, String)> = Vec::new();
+    let mut is_continued = false;
+    for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r']).map(str::trim)) {
+        if !is_continued && (line.is_empty() || line.starts_with(['#', '!'])) {
+            continue;
+        }
+        if !is_continued {
+            lines.push((number, String::new()));
+        }
+        is_continued = line.bytes().rev().take_while(|byte| *byte == b'\\').count() % 2 == 1;
+        lines.last_mut().expect("one was begun").1.push_str(&line[..line.len() - usize::from(is_continued)]);
+    }
+    lines
+}
+
+/// The error leaves the line out, as it may hold a secret.
+fn split(line: &str) -> Result<(&str, String)> {
+    let (key, rest) =
+        line.split_at(line.find(|c: char| c == '=' || c == ':' || c.is_whitespace()).unwrap_or(0));
+    let is_key = !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    ensure!(is_key, "expected `key=value`");
+    let value = rest.trim_start().strip_prefix(['=', ':']).unwrap_or(rest).trim();
+    let value = value.strip_prefix('"').and_then(|value| value.strip_suffix('"')).unwrap_or(value);
+    Ok((key, value.replace("\\:", ":").replace("\\=", "=").replace("\\\\", "\\")))
+}
+
+fn apply(key: &str, value: &str, settings: &mut Settings) -> Result<Outcome> {
+    let key = key.to_ascii_lowercase();
+    let renamed = SAME.iter().find(|(theirs, _)| theirs.eq_ignore_ascii_case(&key)).map(|(_, ours)| *ours);
+    match renamed.unwrap_or(&key) {
+        _ if value.is_empty() => return Ok(Outcome::Unused),
+        ours if KEYS.contains(&ours) => settings.set(ours, value)?,
+        "listenport" => settings.listen_port = Some(settings::port(value)?),
+        "bindaddress" => {
+            settings.listen_ip = Some(value.parse().map_err(|_| anyhow!("{value:?} is not an IP address"))?)
+        }
+        "filereservedtime" => {
+            settings.set("retention", &format!("{}h", settings::number(value, 1..=i32::MAX as u64)?))?
+        }
+        "flushdisktype" if settings::one_of(value, [("SYNC_FLUSH", false), ("ASYNC_FLUSH", true)])? => {
+            return Ok(Outcome::Ignored(
+                "sends are acknowledged after fsync, unless you set flush = \"async\"",
+            ));
+        }
+        "flushdisktype" => {}
+        "brokerrole" if !value.eq_ignore_ascii_case("ASYNC_MASTER") => {
+            return Ok(Outcome::Ignored(
+                "this version does not replicate, and every broker is a lone master",
+            ));
+        }
+        "aclenable" | "authenticationenabled" | "authorizationenabled" if settings::boolean(value)? => {
+            return Ok(Outcome::Ignored(
+                "this version has no access control, so anyone who can connect can do anything",
+            ));
+        }
+        _ => return Ok(Outcome::Unused),
+    }
+    Ok(Outcome::Honoured)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use apogee_store::Flush;
+
+    use super::*;
+
+    const FILE: &str = "# stock\nbrokerClusterName = Shop\nbrokerName=broker-b\nbrokerId = 0\ndeleteWhen = 04\n\
+                        fileReservedTime = 48\nflushDiskType = ASYNC_FLUSH\nnamesrvAddr=a\\:1;\\\n  b:2\n\
+                        listenPort: 20911\nautoCreateTopicEnable FALSE\nmaxMessageSize=65536 \ndeleteWhen=05\n";
+
+    #[test]
+    fn keys_that_we_have_are_honoured_and_the_rest_are_listed_once() {
+        let mut settings = Settings::default();
+        let notices = load(FILE, &mut settings).unwrap();
+        assert_eq!((&*settings.broker.cluster, &*settings.broker.name), ("Shop", "broker-b"));
+        assert_eq!(
+            (settings.nameservers, settings.listen_port),
+            (vec!["a:1".into(), "b:2".into()], Some(20911))
+        );
+        assert_eq!((settings.broker.auto_create_topics, settings.broker.max_message_bytes), (false, 65536));
+        assert_eq!(
+            (settings.store.retention, settings.store.flush),
+            (Duration::from_secs(48 * 3600), Flush::BeforeAck)
+        );
+        assert!(notices[0].starts_with("line 7: flushDiskType=ASYNC_FLUSH is ignored"), "{notices:?}");
+        assert_eq!(notices[1..], ["Apogee has no use for these keys: brokerId, deleteWhen"]);
+    }
+
+    #[test]
+    fn line_ends_blank_lines_and_letter_case_change_nothing() {
+        let read = |text: &str| {
+            let mut settings = Settings::default();
+            load(text, &mut settings).unwrap();
+            format!("{settings:?}")
+        };
+        let recased = FILE.replace("brokerName", "\n\t BROKERNAME").replace("listenPort", "ListenPort");
+        for variant in [FILE.replace('\n', "\r\n"), FILE.replace('\n', "\r"), recased] {
+            assert_eq!(read(&variant), read(FILE));
+        }
+        assert_eq!(read(""), format!("{:?}", Settings::default()));
+    }
+
+    #[test]
+    fn a_mistake_names_its_line() {
+        for (text, expected) in [
+            ("\n# note\nlistenPort=eleven", "line 3: `listenPort`: \"eleven\" is not a port from 0 to 65535"),
+            ("brokerName", "line 1: expected `key=value`"),
+            (
+                "a=1\r\nautoCreateTopicEnable=yes",
+                "line 2: `autoCreateTopicEnable`: \"yes\" is not true or false",
+            ),
+        ] {
+            assert_eq!(format!("{:#}", load(text, &mut Settings::default()).unwrap_err()), expected);
+        }
+    }
+}

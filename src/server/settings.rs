@@ -1,0 +1,159 @@
+//! What each setting means and may be, whether it came from a file, a flag or the environment.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use apogee_broker::Config;
+use apogee_common::cluster::DEFAULT_LISTENER;
+use apogee_common::names;
+use apogee_store::{Flush, Options};
+use bytesize::ByteSize;
+
+const MIB: u64 = 1 << 20;
+
+pub const KEYS: [&str; 15] = [
+    "data_dir",
+    "listen",
+    "nameserver_listen",
+    "advertise",
+    "nameserver",
+    "name",
+    "cluster",
+    "flush",
+    "retention",
+    "max_log_size",
+    "segment_size",
+    "max_message_size",
+    "auto_create_topics",
+    "auto_create_groups",
+    "default_queues",
+];
+
+/// A host as clients should dial it. With no port, the listener's own is meant.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Advertised {
+    pub host: String,
+    pub port: Option<u16>,
+}
+
+#[derive(Debug, Default)]
+pub struct Settings {
+    pub data_dir: Option<PathBuf>,
+    /// These three are by listener name.
+    pub listen: BTreeMap<String, SocketAddr>,
+    pub nameserver_listen: BTreeMap<String, SocketAddr>,
+    pub advertise: BTreeMap<String, Advertised>,
+    /// A broker.conf gives the two halves of `listen` apart.
+    pub listen_ip: Option<IpAddr>,
+    pub listen_port: Option<u16>,
+    pub nameservers: Vec<String>,
+    pub broker: Config,
+    pub store: Options,
+}
+
+impl Settings {
+    /// A list is given as one value, separated by commas or semicolons.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        match key {
+            "data_dir" => self.data_dir = Some(value.into()),
+            "listen" => self.listen = by_listener(value, listen_address)?,
+            "nameserver_listen" => self.nameserver_listen = by_listener(value, listen_address)?,
+            "advertise" => self.advertise = by_listener(value, advertised)?,
+            "nameserver" => self.nameservers = list(value).map(nameserver).collect::<Result<_>>()?,
+            "name" => self.broker.name = names::check_node("broker", value).map(|()| value.into())?,
+            "cluster" => self.broker.cluster = names::check_node("cluster", value).map(|()| value.into())?,
+            "flush" => {
+                self.store.flush = one_of(value, [("sync", Flush::BeforeAck), ("async", Flush::Async)])?
+            }
+            "retention" => self.store.retention = retention(value)?,
+            "max_log_size" => self.store.max_bytes = Some(size(value, 4 * MIB..=u64::MAX)?),
+            "segment_size" => self.store.segment_bytes = size(value, MIB / 16..=Options::MAX_SEGMENT_BYTES)?,
+            "max_message_size" => {
+                self.broker.max_message_bytes = size(value, 1..=Config::MAX_MESSAGE_BYTES as u64)? as usize;
+            }
+            "auto_create_topics" => self.broker.auto_create_topics = boolean(value)?,
+            "auto_create_groups" => self.broker.auto_create_groups = boolean(value)?,
+            "default_queues" => {
+                self.broker.default_queues = number(value, 1..=Config::MAX_QUEUES.into())? as u32
+            }
+            _ => bail!("there is no such setting; those there are: {}", KEYS.join(", ")),
+        }
+        Ok(())
+    }
+}
+
+fn list(value: &str) -> impl Iterator<Item = &str> {
+    value.split([',', ';']).map(str::trim).filter(|item| !item.is_empty())
+}
+
+fn by_listener<T>(value: &str, parse: impl Fn(&str) -> Result<T>) -> Result<BTreeMap<String, T>> {
+    let mut listeners = BTreeMap::new();
+    for item in list(value) {
+        let (name, address) = item.split_once('=').unwrap_or((DEFAULT_LISTENER, item));
+        names::check_node("listener", name.trim())?;
+        let is_new = listeners.insert(name.trim().to_owned(), parse(address.trim())?).is_none();
+        ensure!(is_new, "two listeners are called `{name}`; name each but one, as in `outside={address}`");
+    }
+    Ok(listeners)
+}
+
+fn listen_address(value: &str) -> Result<SocketAddr> {
+    let found = value.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    found.with_context(|| format!("{value:?} is not an address with a port, such as 127.0.0.1:10911"))
+}
+
+fn advertised(value: &str) -> Result<Advertised> {
+    let bracketed = |ip: IpAddr| if ip.is_ipv6() { format!("[{ip}]") } else { ip.to_string() };
+    if let Ok(address) = value.parse::<SocketAddr>() {
+        return Ok(Advertised { host: bracketed(address.ip()), port: Some(address.port()) });
+    }
+    if let Ok(ip) = value.parse() {
+        return Ok(Advertised { host: bracketed(ip), port: None });
+    }
+    let (host, port) = value.split_once(':').map_or((value, None), |(host, port)| (host, Some(port)));
+    let is_host = !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+    ensure!(is_host, "{value:?} is not a host name or an IP address");
+    Ok(Advertised { host: host.into(), port: port.map(self::port).transpose()? })
+}
+
+fn nameserver(value: &str) -> Result<String> {
+    ensure!(advertised(value)?.port.is_some(), "{value:?} has no port; a nameserver's is usually 9876");
+    Ok(value.into())
+}
+
+pub fn port(value: &str) -> Result<u16> {
+    value.parse().map_err(|_| anyhow!("{value:?} is not a port from 0 to 65535"))
+}
+
+pub fn one_of<T: Copy, const N: usize>(value: &str, choices: [(&str, T); N]) -> Result<T> {
+    let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(value)).map(|(_, choice)| *choice);
+    chosen.with_context(|| format!("{value:?} is not {}", choices.map(|(name, _)| name).join(" or ")))
+}
+
+pub fn boolean(value: &str) -> Result<bool> {
+    one_of(value, [("true", true), ("false", false)])
+}
+
+pub fn number(value: &str, range: RangeInclusive<u64>) -> Result<u64> {
+    let number = value.parse().ok().filter(|number| range.contains(number));
+    number
+        .with_context(|| format!("{value:?} is not a whole number from {} to {}", range.start(), range.end()))
+}
+
+fn size(value: &str, range: RangeInclusive<u64>) -> Result<u64> {
+    let ByteSize(bytes) =
+        value.parse().map_err(|_| anyhow!("{value:?} is not a size, such as 4194304 or 4MiB"))?;
+    ensure!(bytes >= *range.start(), "{value:?} is under the least allowed, {}", ByteSize(*range.start()));
+    ensure!(bytes <= *range.end(), "{value:?} is over the most allowed, {}", ByteSize(*range.end()));
+    Ok(bytes)
+}
+
+fn retention(value: &str) -> Result<Duration> {
+    let duration = humantime::parse_duration(value).ok().filter(|duration| duration.as_secs() > 0);
+    duration
+        .with_context(|| format!("{value:?} is not a duration of a second or more, such as 72h or 30days"))
+}

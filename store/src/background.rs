@@ -1,0 +1,107 @@
+//! The two threads that run a store: the writer's and maintenance's. Only they look at the clock.
+
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use apogee_common::Timestamp;
+
+use crate::{Maintenance, Opened, State, Store, WriteError, Writer};
+
+/// After this long with nothing to write, the writer vouches for the last frame.
+const IDLE_AFTER: Duration = Duration::from_millis(100);
+/// With async flush, the longest that a write goes without a sync.
+const SYNC_INTERVAL: Duration = Duration::from_millis(500);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct Background<S> {
+    store: Arc<Store<S>>,
+    writer: JoinHandle<Result<(), WriteError>>,
+    maintenance: JoinHandle<Maintenance<S>>,
+}
+
+impl<S: State> Background<S> {
+    /// `on_exit` is dropped when the writer ends, which it does by itself only if an fsync fails.
+    pub fn start(opened: Opened<S>, on_exit: impl Send + 'static) -> std::io::Result<Self> {
+        let Opened { store, writer, maintenance } = opened;
+        let (for_writer, for_maintenance) = (store.clone(), store.clone());
+        let writer = thread::Builder::new().name("log-writer".into()).spawn(move || {
+            let _on_exit = on_exit;
+            write(&for_writer, writer)
+        })?;
+        let maintain = move || maintain(&for_maintenance, maintenance);
+        Ok(Self {
+            store,
+            writer,
+            maintenance: thread::Builder::new().name("log-maintenance".into()).spawn(maintain)?,
+        })
+    }
+
+    /// Commits all that is sequenced, and closes the log.
+    pub fn stop(self) -> Result<(), WriteError> {
+        self.store.core.lock().stopped.get_or_insert(WriteError::Closed);
+        self.store.wake_writer.notify_all();
+        self.store.wake_maintenance.notify_all();
+        let closed = self.writer.join().expect("the writer does not panic");
+        if let Err(error) = self.maintenance.join().expect("maintenance does not panic").witness() {
+            tracing::warn!("{error}");
+        }
+        closed
+    }
+}
+
+fn write<S: State>(store: &Store<S>, mut writer: Writer<S>) -> Result<(), WriteError> {
+    let mut synced_at = Instant::now();
+    let mut was_blocked = false;
+    loop {
+        let mut core = store.core.lock();
+        let mut is_idle = false;
+        if core.stopped.is_some() {
+            drop(core);
+            return writer.close();
+        } else if was_blocked {
+            drop(core);
+            thread::sleep(RETRY_INTERVAL);
+        } else {
+            if core.groups.is_empty() && writer.needs_rest() {
+                is_idle = store.wake_writer.wait_for(&mut core, IDLE_AFTER).timed_out();
+            } else if core.groups.is_empty() {
+                store.wake_writer.wait(&mut core);
+            }
+            drop(core);
+        }
+        let mut result = if is_idle { writer.rest() } else { writer.step().map(drop) };
+        if synced_at.elapsed() >= SYNC_INTERVAL {
+            (result, synced_at) = (writer.sync().and(result), Instant::now());
+        }
+        match &result {
+            Err(WriteError::Failed(_)) => return result,
+            Err(error) if !was_blocked => tracing::error!("{error}"),
+            _ => {}
+        }
+        was_blocked = result.is_err();
+    }
+}
+
+fn maintain<S: State>(store: &Store<S>, mut maintenance: Maintenance<S>) -> Maintenance<S> {
+    let mut last_error = String::new();
+    loop {
+        let result = maintenance.step(Timestamp::now());
+        let error = result.as_ref().err().map(ToString::to_string).unwrap_or_default();
+        if !error.is_empty() && error != last_error {
+            tracing::error!("upkeep of the store failed, and will be tried again: {error}");
+        }
+        last_error = error;
+        if result.is_err() {
+            thread::sleep(RETRY_INTERVAL);
+        }
+        let mut core = store.core.lock();
+        if core.stopped.is_none() && !result.unwrap_or(false) {
+            store.wake_maintenance.wait_for(&mut core, MAINTENANCE_INTERVAL);
+        }
+        if core.stopped.is_some() {
+            return maintenance;
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The commitlog's bytes, which every later version must read. `docs/log-format.md` describes them.
+//!
+//! A segment is frames, end to end; a frame is a header and records; a record is an envelope and a payload.
+//! Numbers are little-endian. Each header's and envelope's CRC also covers its position, so that bytes left
+//! from an earlier life of the file never pass.
+
+mod control;
+mod frame;
+mod record;
+
+pub(crate) use control::{Control, FEATURE_LEVEL};
+pub(crate) use frame::{FORMAT_VERSION, FrameHeader, SKIP_DISTANCE, flag};
+pub(crate) use record::{Envelope, Place, Record, kind};
+
+pub(crate) fn u16_at(bytes: &[u8], at: usize) -> u16 {
+    u16::from_le_bytes(*bytes[at..].first_chunk().expect("the caller checked the length"))
+}
+
+pub(crate) fn u32_at(bytes: &[u8], at: usize) -> u32 {
+    u32::from_le_bytes(*bytes[at..].first_chunk().expect("the caller checked the length"))
+}
+
+pub(crate) fn u64_at(bytes: &[u8], at: usize) -> u64 {
+    u64::from_le_bytes(*bytes[at..].first_chunk().expect("the caller checked the length"))
+}
+
+/// The CRC of `context`, which is not stored, followed by `bytes`.
+pub(crate) fn crc_in_context(context: u64, bytes: &[u8]) -> u32 {
+    let mut crc = crc32fast::Hasher::new();
+    crc.update(&context.to_le_bytes());
+    crc.update(bytes);
+    crc.finalize()
+}
+
+/// Appends a CRC to the contents of a small file of the given format version.
+pub(crate) fn seal(version: u64, mut bytes: Vec<u8>) -> Vec<u8> {
+    let crc = crc_in_context(version, &bytes);
+    bytes.extend_from_slice(&crc.to_le_bytes());
+    bytes
+}
+
+/// What [`seal`] was given, unless the file is damaged or of another version.
+pub(crate) fn unseal(version: u64, bytes: &[u8]) -> Option<&[u8]> {
+    let (contents, crc) = bytes.split_last_chunk()?;
+    (crc_in_context(version, contents) == u32::from_le_bytes(*crc)).then_some(contents)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,66 @@
+//! These bytes are on users' disks. If a test here fails, the format has changed.
+
+use apogee_common::{LogPosition, QueueId, QueueKey, QueueOffset, Timestamp, TopicId, codec};
+
+use super::*;
+use crate::Bounds;
+
+const QUEUE: QueueKey = QueueKey { topic: TopicId(1), queue: QueueId(2) };
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[test]
+fn a_frame_header_is_pinned_and_valid_only_at_its_position() {
+    let header = FrameHeader {
+        version: 1,
+        flags: flag::LAST,
+        length: 56,
+        log_id: 0xAB,
+        epoch: 3,
+        commit: LogPosition(4),
+        synced_to: LogPosition(5),
+        previous_crc: 6,
+        body_crc: 7,
+    };
+    let mut bytes = [0; FrameHeader::BYTES];
+    let crc = header.encode(LogPosition(100), &mut bytes);
+    let expected = "41504f47 3f1d20c2 0100 0100 38000000 ab00000000000000 0300000000000000 0400000000000000 \
+                    0500000000000000 06000000 07000000";
+    assert_eq!(hex(&bytes), expected.replace(' ', ""));
+    assert_eq!(FrameHeader::decode(LogPosition(100), &bytes), Some((header, crc)));
+    assert_eq!(FrameHeader::decode(LogPosition(101), &bytes), None);
+}
+
+#[test]
+fn a_message_envelope_is_pinned_and_valid_only_at_its_position() {
+    let place = Some(Place { queue: QUEUE, offset: QueueOffset(3), count: 1, time: Timestamp(4) });
+    let mut bytes = [b'x'; Envelope::MESSAGE_BYTES + 2];
+    Envelope { kind: kind::MESSAGE, place, payload_crc: crc32fast::hash(b"xx") }.encode(
+        LogPosition(56),
+        2,
+        &mut bytes,
+    );
+    let expected = "6689ead2 32000000 0f18e1f8 0100 3000 01000000 02000000 0300000000000000 0400000000000000 \
+                    01000000 00000000 7878";
+    assert_eq!(hex(&bytes), expected.replace(' ', ""));
+    let record = Record::at(LogPosition(56), &bytes).unwrap();
+    assert!(record.is_intact() && record.place() == place);
+    assert!(!Record::at(LogPosition(57), &bytes).unwrap().is_intact());
+}
+
+#[test]
+fn control_records_are_pinned() {
+    let bounds =
+        Bounds { first: QueueOffset(3), next: QueueOffset(4), began: Timestamp(5), last: Timestamp(300) };
+    for (record, expected) in [
+        (Control::Epoch { epoch: 7, feature_level: 1 }, "000701"),
+        (Control::Queues(vec![(QUEUE, bounds)]), "01010102030405fb2c01"),
+        (Control::QueueStarts(vec![(QUEUE, QueueOffset(9))]), "0201010209"),
+        (Control::Trim { before: LogPosition(1 << 20) }, "03fc00001000"),
+        (Control::DropQueues(TopicId(8)), "0408"),
+    ] {
+        assert_eq!(hex(&codec::encode(&record)), expected);
+    }
+}

@@ -1,0 +1,52 @@
+//! A segment's index: its consume-queue entries, its keys and its messages' positions.
+//!
+//! It holds no message data, and the segment alone rebuilds it. The open segment's is in memory
+//! ([`OpenIndex`]); a sealed one's is a file ([`SealedIndex`]) with the same three tables.
+
+mod open;
+mod rows;
+mod sealed;
+
+use apogee_common::properties;
+pub(crate) use open::OpenIndex;
+pub(crate) use rows::{Entry, KeyRow, QueueRow, SpanRow};
+pub(crate) use sealed::{IndexError, SealedIndex};
+
+/// How indexes know a tag or a key. Two texts can share a hash, so readers check the message itself.
+pub fn text_hash(text: &[u8]) -> u32 {
+    crc32fast::hash(text)
+}
+
+/// What the index needs to know about a message.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Digest<'a> {
+    /// Zero for no tag.
+    pub tag: u32,
+    /// The unique id and each key.
+    pub keys: &'a [u32],
+}
+
+impl Digest<'_> {
+    /// Appends the hashes of a message's keys to `keys`, and returns that of its tag.
+    pub fn gather(message_properties: &[u8], keys: &mut Vec<u32>) -> u32 {
+        let mut tag = 0;
+        for (name, value) in properties::iter(message_properties) {
+            if name == properties::TAG.as_bytes() {
+                tag = text_hash(value);
+            } else if name == properties::UNIQUE_ID.as_bytes() {
+                keys.push(text_hash(value));
+            } else if name == properties::KEYS.as_bytes() {
+                keys.extend(properties::split_keys(value).map(text_hash));
+            }
+        }
+        tag
+    }
+
+    /// The digest of a stored message, with `keys` as its buffer.
+    pub(crate) fn of_payload<'a>(mut payload: &[u8], keys: &'a mut Vec<u32>) -> Option<Digest<'a>> {
+        keys.clear();
+        let tag =
+            Self::gather(apogee_common::record::Record::decode(&mut payload).ok()?.content.properties, keys);
+        Some(Digest { tag, keys })
+    }
+}

@@ -1,0 +1,127 @@
+//! The rows of an index's three tables, and their fixed-size bytes.
+
+use apogee_common::{QueueId, QueueKey, QueueOffset, Timestamp, TopicId};
+
+use crate::format::{u32_at, u64_at};
+
+pub(crate) trait Row: Copy {
+    const TABLE: usize;
+    const BYTES: usize;
+    /// What the table is sorted by.
+    fn key(&self) -> u128;
+    fn encode(&self, out: &mut Vec<u8>);
+    fn decode(bytes: &[u8]) -> Self;
+}
+
+/// Where one record is, in bytes from the start of its segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SpanRow {
+    pub at: u32,
+    pub size: u32,
+}
+
+/// A consume-queue entry, for a run of offsets that one record holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Entry {
+    pub offset: QueueOffset,
+    pub count: u32,
+    pub span: SpanRow,
+    pub tag: u32,
+    pub time: Timestamp,
+}
+
+impl Entry {
+    /// Stands for a tag that the index does not know, so every filter has to look at the record.
+    pub const ANY_TAG: u32 = u32::MAX;
+
+    pub fn end(&self) -> QueueOffset {
+        self.offset + u64::from(self.count)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct QueueRow(pub QueueKey, pub Entry);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct KeyRow {
+    pub hash: u32,
+    pub at: u32,
+}
+
+impl QueueRow {
+    pub fn key_of(queue: QueueKey, offset: QueueOffset) -> u128 {
+        u128::from(queue.topic.0) << 96 | u128::from(queue.queue.0) << 64 | u128::from(offset.0)
+    }
+}
+
+impl KeyRow {
+    pub fn hash_of(topic: TopicId, key_hash: u32) -> u32 {
+        key_hash ^ topic.0.wrapping_mul(0x9E37_79B1)
+    }
+}
+
+fn put<const N: usize>(out: &mut Vec<u8>, numbers: [u32; N]) {
+    out.extend_from_slice(numbers.map(u32::to_le_bytes).as_flattened());
+}
+
+impl Row for QueueRow {
+    const TABLE: usize = 0;
+    const BYTES: usize = 40;
+
+    /// By its last offset, so that a seek to any offset of the run finds it.
+    fn key(&self) -> u128 {
+        Self::key_of(self.0, QueueOffset(self.1.end().0 - 1))
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        let Self(queue, entry) = self;
+        put(out, [queue.topic.0, queue.queue.0, entry.count, entry.span.at, entry.span.size, entry.tag]);
+        out.extend_from_slice([entry.offset.0, entry.time.0].map(u64::to_le_bytes).as_flattened());
+    }
+
+    fn decode(bytes: &[u8]) -> Self {
+        let entry = Entry {
+            count: u32_at(bytes, 8),
+            span: SpanRow::decode(&bytes[12..]),
+            tag: u32_at(bytes, 20),
+            offset: QueueOffset(u64_at(bytes, 24)),
+            time: Timestamp(u64_at(bytes, 32)),
+        };
+        Self(QueueKey { topic: TopicId(u32_at(bytes, 0)), queue: QueueId(u32_at(bytes, 4)) }, entry)
+    }
+}
+
+impl Row for KeyRow {
+    const TABLE: usize = 1;
+    const BYTES: usize = 8;
+
+    fn key(&self) -> u128 {
+        self.hash.into()
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        put(out, [self.hash, self.at]);
+    }
+
+    fn decode(bytes: &[u8]) -> Self {
+        Self { hash: u32_at(bytes, 0), at: u32_at(bytes, 4) }
+    }
+}
+
+impl Row for SpanRow {
+    const TABLE: usize = 2;
+    const BYTES: usize = 8;
+
+    /// By its last byte, so that a seek to any byte of the record finds it.
+    fn key(&self) -> u128 {
+        (self.at + self.size - 1).into()
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        put(out, [self.at, self.size]);
+    }
+
+    fn decode(bytes: &[u8]) -> Self {
+        Self { at: u32_at(bytes, 0), size: u32_at(bytes, 4) }
+    }
+}

@@ -1,0 +1,193 @@
+//! All that is known about the log, as the fold of its records.
+//!
+//! Invariant: the sequencer and recovery change it through the same methods, so a ledger replayed from
+//! the log is the one that wrote it.
+
+use std::collections::VecDeque;
+use std::fmt::Debug;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use apogee_common::{LogPosition, QueueKey, QueueOffset, Timestamp, codec};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::format::{Control, FEATURE_LEVEL, Place, Record, kind};
+use crate::index::{OpenIndex, SpanRow};
+use crate::queues::Queues;
+use crate::{Bounds, Digest, Error, checkpoint};
+
+/// What the store's owner keeps in the log beside messages.
+///
+/// A replay can begin in the middle of the history, and meets a snapshot later. So a record states what
+/// is now true, rather than how it differs from before, and may name something that is not known yet.
+pub trait State: Default + Send + 'static {
+    type Record: Serialize + DeserializeOwned + Debug;
+
+    fn apply(&mut self, record: Self::Record);
+    /// Records of bounded size that, applied in order, bring any earlier state to this one.
+    fn snapshot(&self) -> Vec<Self::Record>;
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Segment {
+    pub base: LogPosition,
+    pub bytes: u64,
+    /// No message in it or before it is later than this.
+    pub last_time: Timestamp,
+}
+
+/// The store's own part of a checkpoint.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Log {
+    pub epoch: u64,
+    pub feature_level: u32,
+    /// Where the retained log begins.
+    pub start: LogPosition,
+    /// The retained segments before the open one.
+    pub closed: VecDeque<Segment>,
+    pub open_base: LogPosition,
+    pub last_time: Timestamp,
+    pub queues: Queues,
+}
+
+/// A closed segment whose index and checkpoint are not on disk yet.
+pub(crate) struct Unsealed {
+    pub segment: Segment,
+    pub index: OpenIndex,
+    /// The next segment's base, and the state as of there.
+    pub next_base: LogPosition,
+    pub checkpoint: Vec<u8>,
+}
+
+#[derive(Default)]
+pub(crate) struct Ledger<S> {
+    pub log_id: u64,
+    pub log: Log,
+    pub state: S,
+    pub open_index: OpenIndex,
+    /// When the open segment got its first message.
+    pub open_since: Option<Timestamp>,
+    pub unsealed: VecDeque<Arc<Unsealed>>,
+}
+
+/// A record that is not a message, decoded.
+#[derive(Debug)]
+pub(crate) enum Change<R> {
+    Control(Control),
+    State(R),
+}
+
+impl<R: DeserializeOwned> Change<R> {
+    /// `None` for a message, or for what a salvage left.
+    pub fn decode(record: &Record<'_>) -> Result<Option<Self>, Error> {
+        let newer = |what| Error::Newer { what, position: record.position };
+        let change = match record.kind() {
+            kind::MESSAGE | kind::LOST_MESSAGE | kind::LOST => return Ok(None),
+            kind::CONTROL => codec::decode(record.payload).map(Self::Control),
+            kind::STATE => codec::decode(record.payload).map(Self::State),
+            unknown => return Err(newer(format!("a record of the unknown kind {unknown}"))),
+        };
+        match change.map_err(|error| newer(format!("an unknown record ({error})")))? {
+            Self::Control(Control::Epoch { feature_level, .. }) if feature_level > FEATURE_LEVEL => {
+                Err(newer(format!("feature level {feature_level}")))
+            }
+            change => Ok(Some(change)),
+        }
+    }
+}
+
+impl<S: State> Ledger<S> {
+    /// Applies a record that recovery read. `keys` is a buffer to reuse.
+    pub fn replay(&mut self, record: &Record<'_>, keys: &mut Vec<u32>) -> Result<(), Error> {
+        match (Change::decode(record)?, record.place()) {
+            (Some(Change::Control(control)), _) => self.apply(control),
+            (Some(Change::State(change)), _) => self.state.apply(change),
+            (None, Some(place)) if record.kind() == kind::MESSAGE => {
+                let unknown =
+                    || Error::Newer { what: "an unknown payload".into(), position: record.position };
+                let digest = Digest::of_payload(record.payload, keys).ok_or_else(unknown)?;
+                self.add_message(record.position, record.size(), &place, digest);
+            }
+            (None, Some(lost)) => drop(self.log.queues.advance(&lost)),
+            (None, None) => {}
+        }
+        Ok(())
+    }
+
+    pub fn add_message(&mut self, position: LogPosition, size: usize, place: &Place, digest: Digest<'_>) {
+        let Log { queues, closed, open_base, last_time, .. } = &mut self.log;
+        queues.advance(place).place_in(*open_base, closed.back().map(|segment| segment.base), position);
+        *last_time = place.time;
+        self.open_since.get_or_insert(place.time);
+        self.open_index.add(SpanRow { at: (position - *open_base) as u32, size: size as u32 }, place, digest);
+    }
+
+    pub fn apply(&mut self, control: Control) {
+        let log = &mut self.log;
+        match control {
+            Control::Epoch { epoch, feature_level } => {
+                (log.epoch, log.feature_level) = (epoch, feature_level)
+            }
+            Control::Queues(queues) => {
+                for (queue, bounds) in queues {
+                    log.queues.restate(queue, bounds);
+                    log.last_time = log.last_time.max(bounds.last);
+                }
+            }
+            Control::QueueStarts(starts) => {
+                starts.into_iter().for_each(|(queue, first)| log.queues.start_at(queue, first));
+            }
+            Control::Trim { before } => {
+                log.start = before;
+                log.closed.retain(|segment| segment.base >= before);
+                log.queues.trim(before);
+            }
+            Control::DropQueues(topic) => log.queues.drop_topic(topic),
+        }
+    }
+
+    /// Closes the open segment at `end`, and opens one at `next_base`.
+    pub fn roll(&mut self, end: LogPosition, next_base: LogPosition) {
+        let base = std::mem::replace(&mut self.log.open_base, next_base);
+        let segment = Segment { base, bytes: end - base, last_time: self.log.last_time };
+        self.log.closed.push_back(segment);
+        self.open_since = None;
+        let (index, checkpoint) = (std::mem::take(&mut self.open_index), checkpoint::encode(self));
+        self.unsealed.push_back(Arc::new(Unsealed { segment, index, next_base, checkpoint }));
+    }
+
+    /// The index of the segment at `base`, unless it is only on disk.
+    pub fn index_in_memory(&self, base: LogPosition) -> Option<&OpenIndex> {
+        let unsealed = self.unsealed.iter().find(|unsealed| unsealed.segment.base == base);
+        unsealed.map(|unsealed| &unsealed.index).or((base == self.log.open_base).then_some(&self.open_index))
+    }
+
+    /// A queue as readers may know it: without the messages at or past `commit`.
+    pub fn committed_bounds(&self, key: QueueKey, commit: LogPosition) -> Bounds {
+        let Some(queue) = self.log.queues.0.get(&key) else { return Bounds::default() };
+        if queue.last_position < commit {
+            return queue.bounds;
+        }
+        let unsealed = self.unsealed.iter().map(|unsealed| (unsealed.segment.base, &unsealed.index));
+        let uncommitted =
+            unsealed.chain([(self.log.open_base, &self.open_index)]).find_map(|(base, index)| {
+                let entries = index.entries(key, QueueOffset(0));
+                entries.get(entries.partition_point(|entry| base + u64::from(entry.span.at) < commit))
+            });
+        Bounds { next: uncommitted.map_or(queue.bounds.next, |entry| entry.offset), ..queue.bounds }
+    }
+}
+
+impl Log {
+    /// The retained segments whose bases are in `range`, the open one included.
+    pub fn segments(
+        &self,
+        range: &RangeInclusive<LogPosition>,
+    ) -> impl DoubleEndedIterator<Item = Segment> + use<'_> {
+        let from = self.closed.partition_point(|segment| segment.base < *range.start());
+        let to = self.closed.partition_point(|segment| segment.base <= *range.end());
+        let open = Segment { base: self.open_base, bytes: u32::MAX.into(), last_time: self.last_time };
+        self.closed.range(from..to.max(from)).copied().chain(range.contains(&open.base).then_some(open))
+    }
+}

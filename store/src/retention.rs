@@ -1,0 +1,116 @@
+//! Lets the oldest segments go, by age or under a size cap.
+//!
+//! Invariant: the retained log alone rebuilds the ledger. So a snapshot is logged before a trim, and a
+//! file is deleted only once its trim is durable and both checkpoints are past it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::ControlFlow;
+
+use apogee_common::{LogPosition, Timestamp};
+
+use crate::checkpoint::Checkpoints;
+use crate::index::QueueRow;
+use crate::{Error, Reach, State, Store, layout};
+
+const MAX_SEGMENTS_PER_TRIM: usize = 16;
+/// A quiet broker's open segment is rolled at this fraction of the retention, so that it too can expire.
+const ROLLS_PER_RETENTION: u32 = 8;
+
+pub(crate) struct Retention {
+    /// Where the last snapshot begins, if this process logged one.
+    snapshot_at: Option<LogPosition>,
+    /// Segments that are trimmed and still on disk, oldest first.
+    doomed: VecDeque<Doomed>,
+}
+
+struct Doomed {
+    base: LogPosition,
+    /// Where the log begins after its trim, and where that trim's record ends.
+    log_start: LogPosition,
+    trim_end: LogPosition,
+}
+
+impl Retention {
+    /// Files before `log_start` were trimmed by an earlier process, somewhere before `end`.
+    pub fn new(files: &[LogPosition], log_start: LogPosition, end: LogPosition) -> Self {
+        let doomed = files.iter().filter(|base| **base < log_start);
+        Self {
+            snapshot_at: None,
+            doomed: doomed.map(|&base| Doomed { base, log_start, trim_end: end }).collect(),
+        }
+    }
+
+    /// Logs a trim if any segment is due. Returns whether it did.
+    pub fn trim<S: State>(&mut self, store: &Store<S>, now: Timestamp) -> Result<bool, Error> {
+        let options = &store.options;
+        let mut sequencer = store.sequencer();
+        if sequencer.admit_change().is_err() {
+            return Ok(false);
+        }
+        let open_since = sequencer.core.ledger.open_since;
+        if open_since.is_some_and(|since| now.since(since) >= options.retention / ROLLS_PER_RETENTION) {
+            sequencer.roll(false);
+        }
+        let (ledger, log) = (&sequencer.core.ledger, &sequencer.core.ledger.log);
+        let mut bytes =
+            log.closed.iter().map(|segment| segment.bytes).sum::<u64>() + (sequencer.end() - log.open_base);
+        let due = log.closed.iter().take(MAX_SEGMENTS_PER_TRIM).take_while(|segment| {
+            let over_cap = options.max_bytes.is_some_and(|cap| bytes > cap);
+            bytes -= segment.bytes;
+            let is_expired = now.since(segment.last_time) >= options.retention;
+            (over_cap || is_expired) && ledger.index_in_memory(segment.base).is_none()
+        });
+        let due: Vec<_> = due.map(|segment| segment.base).collect();
+        if due.is_empty() {
+            return Ok(false);
+        }
+        let log_start = log.closed.get(due.len()).map_or(log.open_base, |segment| segment.base);
+        drop(sequencer);
+
+        let mut starts = BTreeMap::new();
+        for base in &due {
+            store.segments.with_index(*base, Reach::Disk, |index| {
+                index.scan(0, Reach::Disk, |QueueRow(queue, entry)| {
+                    starts.insert(queue, entry.end());
+                    ControlFlow::Continue(())
+                })
+            })?;
+        }
+
+        let mut sequencer = store.sequencer();
+        if sequencer.admit_change().is_err() {
+            return Ok(false);
+        }
+        if self.snapshot_at.is_none_or(|at| at < log_start) {
+            self.snapshot_at = Some(sequencer.end());
+            sequencer.log_snapshot();
+        }
+        sequencer.log_trim(log_start, &Vec::from_iter(starts));
+        self.doomed.extend(due.into_iter().map(|base| Doomed { base, log_start, trim_end: sequencer.end() }));
+        Ok(true)
+    }
+
+    /// Deletes or recycles the oldest trimmed segment, if it may go. Returns whether it did.
+    pub fn delete<S: State>(
+        &mut self,
+        store: &Store<S>,
+        checkpoints: &mut Checkpoints,
+    ) -> Result<bool, Error> {
+        let disk = &*store.disk;
+        let Some(&Doomed { base, log_start, trim_end }) = self.doomed.front() else { return Ok(false) };
+        if store.core.lock().synced_to < trim_end || !checkpoints.bring_past(disk, log_start)? {
+            return Ok(false);
+        }
+        let _writing = store.segments.writing.lock();
+        disk.remove(&layout::index(base))?;
+        let name = layout::segment(base);
+        let may_recycle = store.segments.close(base) && store.reserve.check().is_ok();
+        if !may_recycle || store.spare.recycle(disk, &name).is_err() {
+            disk.remove(&name)?;
+        }
+        // One at a time, so that what a crash leaves has no hole in it.
+        disk.sync_folder(layout::LOG)?;
+        self.doomed.pop_front();
+        Ok(true)
+    }
+}

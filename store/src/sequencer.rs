@@ -1,0 +1,268 @@
+//! The one place where records get their order, positions and offsets.
+//!
+//! All that is logged in one turn lands in one frame, so a crash keeps all of it or none. It takes effect
+//! in memory at once, so a reply that relies on it has to wait for [`Sequencer::end`] to commit.
+
+use std::sync::Arc;
+
+use apogee_common::{LogPosition, QueueKey, QueueOffset, Timestamp, TopicId, codec};
+use parking_lot::MutexGuard;
+
+use crate::aligned::{Aligned, BLOCK};
+use crate::format::{Control, Envelope, FrameHeader, Place, SKIP_DISTANCE, flag, kind};
+use crate::store::Core;
+use crate::{Bounds, Digest, Signal, State, Store, WriteError};
+
+/// Senders wait while this much is sequenced and not committed.
+const BACKLOG_BYTES: usize = 8 << 20;
+/// Nothing waits to log a change of state, so past this it is refused.
+const MAX_BACKLOG_BYTES: usize = 256 << 20;
+/// Senders also wait while this many closed segments have their index in memory.
+const MAX_UNSEALED: usize = 3;
+const QUEUES_PER_RECORD: usize = 10_000;
+
+/// A frame that is not written yet.
+pub(crate) struct Group {
+    pub segment: LogPosition,
+    pub position: LogPosition,
+    pub epoch: u64,
+    pub flags: u16,
+    /// Starts at the block boundary before the frame, so that it can be written as it is.
+    pub buffer: Aligned,
+    pub body_crc: crc32fast::Hasher,
+}
+
+impl Group {
+    /// How far into its first block the frame starts.
+    pub fn lead(&self) -> usize {
+        (self.position - self.segment) as usize % BLOCK
+    }
+}
+
+/// A classic record, with all that could be worked out before taking the turn.
+#[derive(Clone, Copy)]
+pub struct Payload<'a> {
+    pub bytes: &'a [u8],
+    pub crc: u32,
+    pub digest: Digest<'a>,
+}
+
+impl Payload<'_> {
+    pub fn crc_of(bytes: &[u8]) -> u32 {
+        crc32fast::hash(bytes)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Placed {
+    pub offset: QueueOffset,
+    pub position: LogPosition,
+}
+
+pub struct Sequencer<'a, S> {
+    store: &'a Store<S>,
+    pub(crate) core: MutexGuard<'a, Core<S>>,
+    has_logged: bool,
+}
+
+impl<'a, S: State> Sequencer<'a, S> {
+    pub(crate) fn new(store: &'a Store<S>) -> Self {
+        Self { store, core: store.core.lock(), has_logged: false }
+    }
+
+    pub fn state(&self) -> &S {
+        &self.core.ledger.state
+    }
+
+    /// The end of all that is sequenced.
+    pub fn end(&self) -> LogPosition {
+        self.core.end
+    }
+
+    /// The queue's committed messages.
+    pub fn bounds(&self, queue: QueueKey) -> Bounds {
+        self.core.ledger.committed_bounds(queue, self.store.commit_point())
+    }
+
+    /// Every queue that has ever had a message.
+    pub fn queues(&self) -> impl Iterator<Item = QueueKey> {
+        self.core.ledger.log.queues.0.keys().copied()
+    }
+
+    /// Must pass before anything is logged in this turn.
+    pub fn admit_change(&self) -> Result<(), WriteError> {
+        match &self.core.stopped {
+            Some(error) => Err(error.clone()),
+            None if self.backlog() > MAX_BACKLOG_BYTES => Err(WriteError::Overloaded),
+            None => Ok(()),
+        }
+    }
+
+    /// Must pass before a message is appended in this turn. A full disk takes changes of state, but no messages.
+    pub fn admit_messages(&self) -> Result<(), WriteError> {
+        self.admit_change()?;
+        self.store.reserve.check()?;
+        self.core.blocked.clone().map_or(Ok(()), |reason| Err(WriteError::Blocked(reason)))
+    }
+
+    /// Whether senders should go on. If not, [`Store::room`] waits until they should.
+    pub fn has_room(&self) -> bool {
+        self.backlog() < BACKLOG_BYTES && self.core.ledger.unsealed.len() < MAX_UNSEALED
+            || self.admit_messages().is_err()
+    }
+
+    pub(crate) fn wait_for_room(&mut self) -> Option<Signal> {
+        (!self.has_room()).then(|| self.core.waiters.for_room())
+    }
+
+    fn backlog(&self) -> usize {
+        ((self.core.end - self.store.commit_point()) % SKIP_DISTANCE) as usize
+    }
+
+    pub fn append(&mut self, queue: QueueKey, payload: Payload<'_>, now: Timestamp) -> Placed {
+        let log = &self.core.ledger.log;
+        let place =
+            Place { queue, offset: log.queues.bounds(queue).next, count: 1, time: now.max(log.last_time) };
+        let envelope = Envelope { kind: kind::MESSAGE, place: Some(place), payload_crc: payload.crc };
+        let position = self.push(envelope, payload.bytes);
+        let core = &mut *self.core;
+        core.ledger.add_message(position, (core.end - position) as usize, &place, payload.digest);
+        core.waiters.message_sequenced(queue, payload.digest.tag, core.end);
+        Placed { offset: place.offset, position }
+    }
+
+    /// Logs a change of state, and applies it.
+    pub fn log(&mut self, record: S::Record) {
+        self.push_change(kind::STATE, &codec::encode(&record));
+        self.core.ledger.state.apply(record);
+    }
+
+    /// Forgets a topic's queues. Their messages stay in the log, unreachable, until they are trimmed.
+    pub fn drop_queues(&mut self, topic: TopicId) {
+        self.control(Control::DropQueues(topic));
+        self.interrupt(topic);
+    }
+
+    /// Leaves a gap in a queue, so that its next message gets an offset of at least `next`.
+    pub fn skip_to(&mut self, queue: QueueKey, next: QueueOffset) {
+        let bounds = Bounds { next, ..self.core.ledger.log.queues.bounds(queue) };
+        self.control(Control::Queues(vec![(queue, bounds)]));
+    }
+
+    /// Fires once a message at or past `offset` is committed, and may have one of these tags.
+    pub fn watch(&mut self, queue: QueueKey, offset: QueueOffset, tags: Option<Arc<[u32]>>) -> Signal {
+        let core = &mut *self.core;
+        match core.ledger.log.queues.0.get(&queue).filter(|found| found.bounds.next > offset) {
+            None => core.waiters.for_message(queue, tags),
+            Some(found) if found.last_position >= self.store.commit_point() => {
+                core.waiters.for_commit(found.last_position + 1)
+            }
+            // A signal with no sender is ready at once.
+            Some(_) => futures_channel::oneshot::channel().1,
+        }
+    }
+
+    /// Ends every [`watch`](Self::watch) on a topic's queues.
+    pub fn interrupt(&mut self, topic: TopicId) {
+        self.core.waiters.interrupt(|queue| queue.topic == topic);
+    }
+
+    /// Logs all the live state again, so that the log before this point is not needed to rebuild it.
+    pub fn log_snapshot(&mut self) {
+        let log = &self.core.ledger.log;
+        let epoch = Control::Epoch { epoch: log.epoch, feature_level: log.feature_level };
+        let mut queues: Vec<_> = log.queues.0.iter().map(|(key, queue)| (*key, queue.bounds)).collect();
+        queues.sort_unstable_by_key(|(key, _)| *key);
+        let chunks = queues.chunks(QUEUES_PER_RECORD).map(|chunk| Control::Queues(chunk.into()));
+        let controls =
+            [epoch].into_iter().chain(chunks).map(|control| (kind::CONTROL, codec::encode(&control)));
+        let changes = self.state().snapshot().into_iter().map(|record| (kind::STATE, codec::encode(&record)));
+        for (kind, payload) in controls.chain(changes) {
+            // Only the trim after it relies on a snapshot, so it need not be one frame.
+            if self.core.groups.back().is_some_and(|group| group.buffer.len() > BACKLOG_BYTES) {
+                self.start_frame();
+            }
+            self.push_change(kind, &payload);
+        }
+    }
+
+    pub(crate) fn log_trim(&mut self, before: LogPosition, starts: &[(QueueKey, QueueOffset)]) {
+        starts.chunks(QUEUES_PER_RECORD).for_each(|chunk| self.control(Control::QueueStarts(chunk.into())));
+        self.control(Control::Trim { before });
+    }
+
+    pub(crate) fn control(&mut self, control: Control) {
+        self.push_change(kind::CONTROL, &codec::encode(&control));
+        self.core.ledger.apply(control);
+    }
+
+    /// Ends the open segment, and with `skip` leaves out every position that a lost tail may have used.
+    pub(crate) fn roll(&mut self, skip: bool) {
+        self.frame().flags = if skip { flag::LAST | flag::SKIP } else { flag::LAST };
+        let core = &mut *self.core;
+        let end = core.end;
+        core.end = end + if skip { SKIP_DISTANCE } else { 0 };
+        core.ledger.roll(end, core.end);
+        self.start_frame();
+    }
+
+    /// The frame that is gathering.
+    pub(crate) fn frame(&mut self) -> &mut Group {
+        self.has_logged = true;
+        if self.core.groups.is_empty() {
+            self.start_frame();
+        }
+        self.core.groups.back_mut().expect("one was just started")
+    }
+
+    fn start_frame(&mut self) {
+        let core = &mut *self.core;
+        let mut group = Group {
+            segment: core.ledger.log.open_base,
+            position: core.end,
+            epoch: core.ledger.log.epoch,
+            flags: 0,
+            buffer: core.used_buffers.pop().unwrap_or_default(),
+            body_crc: crc32fast::Hasher::new(),
+        };
+        group.buffer.resize(group.lead() + FrameHeader::BYTES);
+        core.groups.push_back(group);
+        core.end = core.end + FrameHeader::BYTES as u64;
+    }
+
+    fn push_change(&mut self, kind: u16, payload: &[u8]) {
+        self.push(Envelope { kind, place: None, payload_crc: crc32fast::hash(payload) }, payload);
+    }
+
+    fn push(&mut self, envelope: Envelope, payload: &[u8]) -> LogPosition {
+        let ledger = &self.core.ledger;
+        let open_bytes = self.core.end - ledger.log.open_base;
+        if !self.has_logged
+            && (open_bytes >= self.store.options.roll_at_bytes() || ledger.open_index.is_full())
+        {
+            self.roll(false);
+        }
+        self.frame();
+        let core = &mut *self.core;
+        let (position, group) = (core.end, core.groups.back_mut().expect("a frame is gathering"));
+        let mut head = [0; Envelope::MESSAGE_BYTES];
+        let length = envelope.encode(position, payload.len(), &mut head);
+        group.body_crc.update(&head[..4]);
+        group.buffer.extend(&head[..length]);
+        group.buffer.extend(payload);
+        core.end = position + (length + payload.len()) as u64;
+        position
+    }
+}
+
+impl<S> Drop for Sequencer<'_, S> {
+    fn drop(&mut self) {
+        if self.has_logged {
+            if std::thread::panicking() {
+                // Half a turn must not reach the disk, and recovery mends what is in memory.
+                std::process::abort();
+            }
+            self.store.wake_writer.notify_one();
+        }
+    }
+}

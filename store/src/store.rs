@@ -1,0 +1,131 @@
+//! What the sequencer, the writer, maintenance and readers share.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use apogee_common::LogPosition;
+use parking_lot::{Condvar, Mutex};
+
+use crate::aligned::Aligned;
+use crate::disk::Disk;
+use crate::ledger::Ledger;
+use crate::reserve::Reserve;
+use crate::segments::Segments;
+use crate::sequencer::Group;
+use crate::spare::Spare;
+use crate::tail::Tail;
+use crate::waiters::Waiters;
+use crate::{Options, Sequencer, State, WriteError};
+
+pub struct Store<S> {
+    pub(crate) disk: Arc<dyn Disk>,
+    pub(crate) options: Options,
+    pub(crate) log_id: u64,
+    /// Never held across file access.
+    pub(crate) core: Mutex<Core<S>>,
+    pub(crate) wake_writer: Condvar,
+    pub(crate) wake_maintenance: Condvar,
+    /// Moves only under `core`, so that no waiter misses it.
+    commit: AtomicU64,
+    pub(crate) tail: Mutex<Tail>,
+    pub(crate) segments: Segments,
+    pub(crate) spare: Spare,
+    pub(crate) reserve: Reserve,
+}
+
+pub(crate) struct Core<S> {
+    pub ledger: Ledger<S>,
+    /// The end of all that is sequenced.
+    pub end: LogPosition,
+    /// Frames that wait for the writer. The last one is still gathering.
+    pub groups: VecDeque<Group>,
+    pub used_buffers: Vec<Aligned>,
+    pub waiters: Waiters,
+    /// The end of the last durable frame that has records or begins a segment.
+    pub synced_to: LogPosition,
+    /// Why the writer's last attempt failed, while it keeps trying.
+    pub blocked: Option<String>,
+    /// Why nothing more will ever be written.
+    pub stopped: Option<WriteError>,
+}
+
+impl<S: State> Store<S> {
+    pub(crate) fn new(disk: Arc<dyn Disk>, options: Options, ledger: Ledger<S>, end: LogPosition) -> Self {
+        Self {
+            log_id: ledger.log_id,
+            segments: Segments::new(disk.clone(), ledger.log_id),
+            spare: Spare::default(),
+            reserve: Reserve::new(options.reserve_bytes),
+            core: Mutex::new(Core {
+                ledger,
+                end,
+                groups: VecDeque::new(),
+                used_buffers: Vec::new(),
+                waiters: Waiters::default(),
+                synced_to: end,
+                blocked: None,
+                stopped: None,
+            }),
+            wake_writer: Condvar::new(),
+            wake_maintenance: Condvar::new(),
+            commit: AtomicU64::new(end.0),
+            tail: Mutex::default(),
+            disk,
+            options,
+        }
+    }
+
+    /// Chosen at random when the log was created.
+    pub fn log_id(&self) -> u64 {
+        self.log_id
+    }
+
+    /// Takes the one turn at the log. Hold it briefly, and never across a wait.
+    pub fn sequencer(&self) -> Sequencer<'_, S> {
+        Sequencer::new(self)
+    }
+
+    /// All before this may be acknowledged and read.
+    pub fn commit_point(&self) -> LogPosition {
+        LogPosition(self.commit.load(Ordering::Acquire))
+    }
+
+    pub(crate) fn set_commit_point(&self, _proof_of_lock: &mut Core<S>, position: LogPosition) {
+        self.commit.store(position.0, Ordering::Release);
+    }
+
+    /// Waits until the commit point reaches `position`.
+    pub async fn committed(&self, position: LogPosition) -> Result<(), WriteError> {
+        while self.commit_point() < position {
+            let signal = {
+                let mut core = self.core.lock();
+                match &core.stopped {
+                    _ if self.commit_point() >= position => break,
+                    Some(error @ WriteError::Failed(_)) => return Err(error.clone()),
+                    _ => core.waiters.for_commit(position),
+                }
+            };
+            let _ = signal.await;
+        }
+        Ok(())
+    }
+
+    /// Waits until more messages can be taken without memory growing, or until they would be refused.
+    pub async fn room(&self) {
+        loop {
+            let Some(signal) = self.sequencer().wait_for_room() else { return };
+            let _ = signal.await;
+        }
+    }
+
+    /// Ends all writing. What is not committed yet never will be.
+    pub(crate) fn fail(&self, cause: &std::io::Error) -> WriteError {
+        let error = WriteError::Failed(cause.to_string());
+        let mut core = self.core.lock();
+        core.stopped = Some(error.clone());
+        core.waiters = Waiters::default();
+        self.wake_maintenance.notify_all();
+        error
+    }
+}
