@@ -8,7 +8,8 @@ use apogee_client::{Consumer, Delivery, Error, Start};
 use futures_util::FutureExt;
 use tokio::io::AsyncWriteExt;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::message::Printed;
 use super::{Cluster, spinner, values};
@@ -16,6 +17,8 @@ use crate::output::{Output, printable};
 
 /// Lines that are ready together are written together, up to about this much.
 const MAX_WRITE_BYTES: usize = 32 << 10;
+/// After a signal, a write under way has this long to finish, so that its lines are acknowledged too.
+const LAST_WRITE_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,16 +45,18 @@ pub struct Args {
 
 pub async fn run(args: Args, output: Output) -> Result<()> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let mut stopped = std::pin::pin!(async {
+    let stop = CancellationToken::new();
+    let on_signal = stop.clone();
+    tokio::spawn(async move {
         tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        on_signal.cancel();
     });
-    let mut consumer = tokio::select! {
-        consumer = subscribe(&args) => consumer?,
-        () = &mut stopped => return Ok(()),
+    let Some(mut consumer) = stop.run_until_cancelled(subscribe(&args)).await.transpose()? else {
+        return Ok(());
     };
     let printed = tokio::select! {
-        printed = print_all(&mut consumer, &args, output) => printed,
-        () = stopped => Ok(()),
+        printed = print_all(&mut consumer, &args, output, &stop) => printed,
+        () = stop.cancelled().then(|()| sleep(LAST_WRITE_GRACE)) => Ok(()),
     };
     let closed = consumer.close().await.context("the last messages were not committed, and will come again");
     printed.and(closed)
@@ -70,14 +75,20 @@ async fn subscribe(args: &Args) -> Result<Consumer> {
     Ok(consumer)
 }
 
-async fn print_all(consumer: &mut Consumer, args: &Args, output: Output) -> Result<()> {
+async fn print_all(
+    consumer: &mut Consumer,
+    args: &Args,
+    output: Output,
+    stop: &CancellationToken,
+) -> Result<()> {
     let (mut stdout, is_terminal) = (tokio::io::stdout(), io::stdout().is_terminal());
     let is_file = std::fs::metadata("/dev/stdout").is_ok_and(|stdout| stdout.is_file());
     let progress = is_file.then(|| spinner("{spinner} {human_pos} written, {per_sec}"));
     let (mut left, mut had_error, mut idle_since) = (args.count.unwrap_or(u64::MAX), false, Instant::now());
     while left > 0 {
         let patience = args.timeout.unwrap_or(Duration::MAX).saturating_sub(idle_since.elapsed());
-        let Ok(mut next) = timeout(patience, consumer.next()).await else {
+        let Some(next) = stop.run_until_cancelled(timeout(patience, consumer.next())).await else { break };
+        let Ok(mut next) = next else {
             if had_error {
                 bail!("some messages could not be read; see the warnings above");
             }
