@@ -24,7 +24,8 @@ class Server(Protocol):
 
 def apogee(command: str, directory: Path, *arguments: str) -> Process:
     """Runs `serve`, `nameserver` or `broker`, whose one answer is where it listens."""
-    environment = {name: value for name, value in os.environ.items() if name != "NAMESRV_ADDR"}
+    settings = ("APOGEE_", "NAMESRV_ADDR")
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(settings)}
     options = ["--data-dir", str(directory / "data"), "--json", *arguments]
     return Process([builds.apogee(), command, *options], directory, environment)
 
