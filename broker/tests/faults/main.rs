@@ -1,0 +1,10 @@
+//! The real broker and store on a simulated disk, which loses power, fails, fills up and rots.
+//!
+//! No thread and no clock takes part, so each failure replays from the seed in its message.
+
+mod damage;
+mod disk_errors;
+mod model;
+mod power_cuts;
+mod retention;
+mod rig;

@@ -1,0 +1,225 @@
+//! A broker whose writer and maintenance run only when a test says so.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use apogee_broker::{
+    Broker, Catalog, Config, Error, Filter, Outgoing, Pull, PullStatus, Pulled, QueueName, Selection, Sends,
+};
+use apogee_common::batch::Item;
+use apogee_common::catalog::Queues;
+use apogee_common::record::Record;
+use apogee_common::{LogPosition, QueueId, QueueOffset, Timestamp, names};
+use apogee_store::disk::{Disk, SimulatedDisk};
+use apogee_store::{Maintenance, Opened, Options, Store, Writer};
+use futures_util::FutureExt;
+
+pub const START: Timestamp = Timestamp(1_700_000_000_000);
+pub const RETENTION: Duration = Duration::from_secs(100);
+pub const QUEUES: u32 = 2;
+pub const GROUP: &str = "billing";
+pub const HOST: ([u8; 4], u16) = ([127, 0, 0, 1], 10911);
+
+/// Segments so small that a few sends cross several.
+pub fn options() -> Options {
+    Options { segment_bytes: 6000, retention: RETENTION, reserve_bytes: 64 << 10, ..Options::default() }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stored {
+    pub offset: QueueOffset,
+    pub position: LogPosition,
+    pub stored_at: Timestamp,
+    pub body: Arc<str>,
+}
+
+/// A queue, as a consumer finds it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Queue {
+    pub messages: Vec<Stored>,
+    pub next: QueueOffset,
+    pub committed: Option<QueueOffset>,
+}
+
+pub type Topics = BTreeMap<String, Vec<Queue>>;
+
+pub struct Rig {
+    pub disk: SimulatedDisk,
+    pub store: Arc<Store<Catalog>>,
+    pub broker: Arc<Broker>,
+    pub writer: Writer<Catalog>,
+    pub maintenance: Maintenance<Catalog>,
+    pub now: Timestamp,
+}
+
+pub fn wait<T>(future: impl Future<Output = T>) -> T {
+    thread_local! {
+        static RUNTIME: tokio::runtime::Runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    }
+    RUNTIME.with(|runtime| runtime.block_on(future))
+}
+
+pub fn queue_name(topic: &str, queue: u32) -> QueueName<'_> {
+    QueueName { group: GROUP, topic, queue: QueueId(queue) }
+}
+
+/// The first word of a body is its message's key.
+pub fn body(key: impl std::fmt::Display, bytes: usize) -> String {
+    format!("{key} {}", "x".repeat(bytes))
+}
+
+impl Rig {
+    pub fn open(disk: &SimulatedDisk, options: Options) -> Result<Self, apogee_store::Error> {
+        let Opened { store, writer, maintenance } = Store::open(Arc::new(disk.clone()), options)?;
+        let broker = Broker::new(Config::default(), store.clone());
+        Ok(Self { disk: disk.clone(), store, broker, writer, maintenance, now: START })
+    }
+
+    pub fn new() -> Self {
+        Self::open(&SimulatedDisk::default(), options()).unwrap()
+    }
+
+    /// `count` messages of some 700 bytes, keyed by number, sent to the queues of `orders` in turn.
+    pub fn with_orders(count: u32) -> Self {
+        let mut rig = Self::new();
+        (0..count).for_each(|number| {
+            drop(rig.send("orders", number % QUEUES, &body(format!("order-{number}"), 500)).unwrap())
+        });
+        rig.tidy();
+        rig
+    }
+
+    /// Sequences one request. Nothing is written until the writer runs.
+    pub fn sequence(&self, topic: &str, queue: u32, bodies: &[String]) -> Result<Vec<Stored>, Error> {
+        let outgoing = Outgoing {
+            topic,
+            queue: Some(QueueId(queue)),
+            new_topic_queues: Some(QUEUES),
+            system_flag: 0,
+            born_at: self.now,
+            born_host: HOST.into(),
+            reconsume_times: 0,
+            size: 0,
+            batch_properties: None,
+        };
+        let keys: Vec<_> =
+            bodies.iter().map(|body| format!("KEYS\u{1}{}", body.split(' ').next().unwrap())).collect();
+        let items = bodies
+            .iter()
+            .zip(&keys)
+            .map(|(body, keys)| Ok(Item { flag: 0, body: body.as_bytes(), properties: keys.as_bytes() }));
+        let mut sends = Sends::default();
+        self.broker.stage(&mut sends, &outgoing, items)?;
+        let _ = self.broker.sequence(&mut sends, self.now);
+        let sent = sends.outcomes().next().unwrap().map_err(Clone::clone)?;
+        let stored = |(index, position): (usize, _)| Stored {
+            offset: sent.first_offset() + index as u64,
+            position,
+            stored_at: self.now,
+            body: bodies[index].as_str().into(),
+        };
+        Ok(sent.positions().enumerate().map(stored).collect())
+    }
+
+    /// Sends a message, and returns once it is acknowledged.
+    pub fn send(&mut self, topic: &str, queue: u32, body: &str) -> Result<Stored, Error> {
+        let stored = self.sequence(topic, queue, &[body.into()])?.remove(0);
+        self.writer.flush()?;
+        assert!(self.broker.commit_point() > stored.position);
+        Ok(stored)
+    }
+
+    /// Runs a call that waits for a commit.
+    pub fn finish<T>(&mut self, call: impl AsyncFnOnce(&Broker) -> Result<T, Error>) -> Result<T, Error> {
+        let mut call = std::pin::pin!(call(&self.broker));
+        (&mut call).now_or_never().unwrap_or_else(|| {
+            self.writer.flush()?;
+            wait(call)
+        })
+    }
+
+    /// Runs both workers until neither has anything left to do.
+    pub fn tidy(&mut self) {
+        loop {
+            self.writer.rest().unwrap();
+            if !self.maintenance.step(self.now).unwrap()
+                && self.store.sequencer().end() == self.broker.commit_point()
+            {
+                return;
+            }
+        }
+    }
+
+    /// Stops cleanly, and gives the disk back.
+    pub fn close(mut self) -> SimulatedDisk {
+        self.writer.close().unwrap();
+        self.maintenance.witness().unwrap();
+        self.disk
+    }
+
+    pub fn pull(&self, topic: &str, queue: u32, offset: QueueOffset) -> Result<Pulled, Error> {
+        wait(self.broker.open_session().0.pull(Pull {
+            from: QueueName { group: names::TOOLS_GROUP, ..queue_name(topic, queue) },
+            offset,
+            max_messages: 32,
+            max_bytes: usize::MAX,
+            selection: Selection::Given(Filter::default()),
+            commit: None,
+            hold: Duration::ZERO,
+            store_host: HOST.into(),
+        }))
+    }
+
+    /// Reads a queue from its start as a consumer would, until its end or an error.
+    pub fn consume(&self, topic: &str, queue: u32) -> (Vec<Stored>, Result<QueueOffset, Error>) {
+        let (mut messages, mut offset) = (Vec::new(), QueueOffset(0));
+        loop {
+            match self.pull(topic, queue, offset) {
+                Err(error) => return (messages, Err(error)),
+                Ok(pulled) if pulled.status == PullStatus::NothingNew => return (messages, Ok(pulled.next)),
+                Ok(pulled) => {
+                    assert!(pulled.next > offset, "a pull at {offset} got no further: {pulled:?}");
+                    messages.extend(decode(&pulled.records));
+                    offset = pulled.next;
+                }
+            }
+        }
+    }
+
+    /// Everything that the broker holds. All that is sequenced must be committed.
+    pub fn observe(&self) -> Topics {
+        let topic = |(name, config): (String, apogee_common::catalog::TopicConfig)| {
+            let Queues { read, .. } = config.queues;
+            let queues = (0..read).map(|queue| {
+                let (messages, next) = self.consume(&name, queue);
+                let committed = wait(self.broker.committed_offset(queue_name(&name, queue))).unwrap();
+                Queue { messages, next: next.unwrap(), committed }
+            });
+            (name.clone(), queues.collect())
+        };
+        wait(self.broker.topics()).unwrap().into_iter().map(topic).collect()
+    }
+}
+
+pub fn decode(records: &[u8]) -> Vec<Stored> {
+    let stored = |Record { content, placement }: Record<'_>| Stored {
+        offset: placement.offset,
+        position: placement.position,
+        stored_at: placement.stored_at,
+        body: str::from_utf8(content.body).unwrap().into(),
+    };
+    Record::iter(records).map(|record| stored(record.unwrap())).collect()
+}
+
+/// The commitlog's files with this extension, in order.
+pub fn files(disk: &SimulatedDisk, extension: &str) -> Vec<String> {
+    let names = disk.list("commitlog").unwrap().into_iter().filter(|name| name.ends_with(extension));
+    names.map(|name| format!("commitlog/{name}")).collect()
+}
+
+/// Every file but the segments.
+pub fn derived_files(disk: &SimulatedDisk) -> Vec<String> {
+    let outside = disk.list("").unwrap().into_iter().filter(|name| name != "reserve");
+    files(disk, ".index").into_iter().chain(outside).collect()
+}
