@@ -156,13 +156,27 @@ impl Reader {
 
     async fn commit(&self, mark: Option<Mark>) -> Result<()> {
         let Some(mark) = mark.filter(|_| self.subscription.options.group.is_some()) else { return Ok(()) };
-        match self.source(&self.address()).commit(mark.offset).await {
+        match self.send_commit(mark.offset).await {
             Ok(()) => self.ledger.progress.lock().confirm(mark),
             // A deleted topic has no offsets to keep.
             Err(Error::Refused { code: response::NO_TOPIC, .. }) => {}
             Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    /// The first commit to a broker goes alone. It makes Apache RocketMQ create the group's table for the
+    /// topic, and commits that race to do so overwrite each other.
+    async fn send_commit(&self, offset: u64) -> Result<()> {
+        let address = self.address();
+        let commit = || self.source(&address).commit(offset);
+        let first = self.feed.first_commits.lock().entry(self.queue.broker().into()).or_default().clone();
+        let mut outcome = None;
+        first.get_or_init(|| async { outcome = Some(commit().await) }).await;
+        match outcome {
+            Some(outcome) => outcome,
+            None => commit().await,
+        }
     }
 
     fn address(&self) -> Arc<str> {

@@ -10,7 +10,7 @@ use apogee_common::remoting::{Command, request};
 use apogee_common::{Timestamp, names};
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, OnceCell, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::ConsumerBuilder;
@@ -52,12 +52,14 @@ pub(super) struct Feed {
     pub start: Start,
     /// Woken each time the nameservers have a route for it.
     pub routed: Notify,
+    /// By broker name: set once a commit has been made there.
+    pub first_commits: Mutex<HashMap<String, Arc<OnceCell<()>>>>,
 }
 
 impl Feed {
     fn new(topic: String, tags: Vec<String>, start: Start) -> Arc<Self> {
         let filter = if tags.is_empty() { "*".into() } else { tags.join("||") };
-        Arc::new(Self { topic, tags, filter, start, routed: Notify::new() })
+        Arc::new(Self { topic, tags, filter, start, routed: Notify::new(), first_commits: Mutex::default() })
     }
 
     /// Brokers filter by a tag's hash, which other tags can share.
