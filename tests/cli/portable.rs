@@ -138,7 +138,8 @@ fn topics_are_managed() {
     assert!(has_row(&list, &format!("{topic} 3 on {broker} read-only message.type=FIFO")), "{list}");
     assert!(!list.contains("%RETRY%") && !list.contains("TBW102"), "{list}");
     assert!(has_row(&shell.text(&format!("topic show {topic}")), &format!("{broker}/2 0 0 0 -")));
-    shell.fails(&format!("send {topic} c"), "--writable true");
+    let send = format!("send {topic} c");
+    wait_until("the route to show the change", || shell.pipe(b"", &send).stderr.contains("--writable true"));
     shell.text(&format!("topic delete {topic}"));
     shell.fails(&format!("topic show {topic}"), "does not exist");
 }

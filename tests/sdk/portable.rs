@@ -301,7 +301,10 @@ async fn a_topic_is_created_changed_described_and_deleted() {
         (vec![3], true, false)
     );
     assert_eq!(topic.attributes["message.type"], "FIFO");
-    assert!(shop.client.producer(name).await.unwrap_err().to_string().contains("takes no sends"));
+    eventually("the route to show the change", async || {
+        shop.client.producer(name).await.is_err_and(|error| error.to_string().contains("takes no sends"))
+    })
+    .await;
     for bounds in admin.queues(name).await.unwrap() {
         let has_it = bounds.queue == *receipt.queue();
         assert_eq!((bounds.first, bounds.end, bounds.last_stored_at.is_some()), (0, has_it.into(), has_it));
