@@ -146,6 +146,11 @@ impl Broker {
         self.store.room().await;
     }
 
+    pub fn check_size(&self, size: usize) -> Result<(), Error> {
+        let limit = self.config.max_message_bytes;
+        if size > limit { Err(Error::TooLarge { size, limit }) } else { Ok(()) }
+    }
+
     /// Adds a request to `sends`: all its messages, or on an error none.
     pub fn stage<'a>(
         &self,
@@ -154,9 +159,7 @@ impl Broker {
         mut items: impl Iterator<Item = Result<Item<'a>, Malformed>>,
     ) -> Result<(), Error> {
         names::check_topic(outgoing.topic)?;
-        if outgoing.size > self.config.max_message_bytes {
-            return Err(Error::TooLarge { size: outgoing.size, limit: self.config.max_message_bytes });
-        }
+        self.check_size(outgoing.size)?;
         if outgoing.system_flag & system_flag::TRANSACTION == system_flag::PREPARED {
             return Err(unsupported("transactional"));
         }

@@ -97,6 +97,12 @@ impl Server {
         self.broker.as_deref().expect("this server has a broker")
     }
 
+    /// The line that it printed when it was ready, with every listener's address.
+    pub fn ready(&self) -> serde_json::Value {
+        let printed = fs::read(self.home.path().join("stdout")).expect("the server has run");
+        serde_json::from_slice(&printed).expect("the ready line is JSON")
+    }
+
     pub fn data_dir(&self) -> PathBuf {
         self.home.path().join("data")
     }

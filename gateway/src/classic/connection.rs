@@ -16,7 +16,7 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
@@ -33,8 +33,9 @@ const MAX_PENDING: usize = 100_000;
 const MAX_PENDING_BYTES: usize = 32 << 20;
 /// How long a connection that is ending may take to deliver what it owes.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
-/// How long it then waits for the peer to close. Closing first, with bytes unread, would discard our replies.
+/// It then waits for the peer to close or fall silent: closing with bytes unread would discard our replies.
 const LINGER: Duration = Duration::from_millis(200);
+const MAX_LINGER: Duration = Duration::from_secs(2);
 
 enum Done {
     /// With the bytes of the request, and its reply if it gets one.
@@ -89,7 +90,9 @@ pub(super) async fn serve(
     drop(connection);
     drop(client);
     let _ = stream.shutdown().await;
-    let _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+    let mut unread = vec![0; 4 << 10];
+    let linger = async { while let Ok(Ok(1..)) = timeout(LINGER, stream.read(&mut unread)).await {} };
+    let _ = timeout(MAX_LINGER, linger).await;
 }
 
 impl<'a> Connection<'a> {
@@ -206,7 +209,20 @@ impl<'a> Connection<'a> {
             result = self.handle_frame();
         }
         self.sequence_sends();
-        result.map(drop)
+        result.map(drop).inspect_err(|_| self.explain_oversize_send())
+    }
+
+    /// A send that no frame can hold ends its connection, but its sender still learns the limit.
+    fn explain_oversize_send(&mut self) {
+        let waiting = self.inbox.waiting();
+        if let (Some(length), Ok(body)) = (waiting.first_chunk(), self.header.decode(waiting))
+            && send::is_send(self.header.envelope.code)
+            && let Some(size) =
+                (4 + u32::from_be_bytes(*length) as usize).checked_sub(waiting.len() - body.len())
+            && let Err(error) = self.client.session.broker().check_size(size)
+        {
+            self.refuse(self.header.envelope, error.into());
+        }
     }
 
     fn handle_frame(&mut self) -> Result<bool, Malformed> {

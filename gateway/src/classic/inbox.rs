@@ -38,10 +38,13 @@ impl Inbox {
         Ok(read)
     }
 
+    pub fn waiting(&self) -> &[u8] {
+        &self.bytes[self.handled..]
+    }
+
     /// The next frame, if all of it is here.
     pub fn peek(&self) -> Result<Option<&[u8]>, Malformed> {
-        let waiting = &self.bytes[self.handled..];
-        Ok(frame_length(waiting)?.and_then(|length| waiting.get(..length)))
+        Ok(frame_length(self.waiting())?.and_then(|length| self.waiting().get(..length)))
     }
 
     pub fn advance(&mut self, frame_length: usize) {

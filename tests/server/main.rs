@@ -1,0 +1,12 @@
+//! The real binary as a server, driven frame by frame.
+
+mod bad_input;
+mod consuming;
+mod crashes;
+mod damage;
+mod routes;
+mod sending;
+mod starting;
+#[path = "../support/mod.rs"]
+mod support;
+mod wire;
