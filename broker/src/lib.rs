@@ -27,7 +27,7 @@ pub use error::Error;
 pub use filter::Filter;
 pub use groups::QueueProgress;
 pub use members::{Member, Subscription};
-pub use offsets::{QueueName, ResetTo};
+pub use offsets::{QueueName, ResetTo, YoungQueue};
 pub use pull::{Pull, PullStatus, Pulled, Selection};
 pub use query::{KeyKind, KeyQuery};
 pub use salvage::{Gap, Salvaged, salvage};

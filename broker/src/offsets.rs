@@ -18,7 +18,7 @@ use crate::{Broker, Change, Error};
 const COALESCE_FOR: Duration = Duration::from_millis(50);
 /// A group with no offset starts a queue younger than this at 0, so that sending first and subscribing a
 /// moment later loses nothing, whatever the client's own setting.
-const YOUNG_QUEUE: Duration = Duration::from_secs(3600);
+const YOUNG_FOR: Duration = Duration::from_secs(3600);
 
 /// One group's queue, as a client names it.
 #[derive(Clone, Copy, Debug)]
@@ -110,37 +110,44 @@ pub(crate) fn put_offsets(
     Ok(())
 }
 
+/// Who decides where a group starts a young queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum YoungQueue {
+    StartsAtZero,
+    /// The client has asked to be told the truth: that the group has no offset there.
+    IsLeftToClient,
+}
+
 /// Where a group starts a queue in which it has no offset. `None` leaves it to the client's setting.
 /// `reading_since` is when the group first committed in any queue of the topic.
-fn start_of(queue: Bounds, reading_since: Option<Timestamp>, now: Timestamp) -> Option<QueueOffset> {
-    let is_young = queue.first.0 == 0 && (queue.next.0 == 0 || now.since(queue.began) <= YOUNG_QUEUE);
+fn start_of(
+    queue: Bounds,
+    reading_since: Option<Timestamp>,
+    young: YoungQueue,
+    now: Timestamp,
+) -> Option<QueueOffset> {
+    let is_young = queue.first.0 == 0 && (queue.next.0 == 0 || now.since(queue.began) <= YOUNG_FOR);
     let was_added_later = reading_since.is_some_and(|since| queue.began >= since);
-    (is_young || was_added_later).then_some(queue.first)
+    (is_young && young == YoungQueue::StartsAtZero || was_added_later).then_some(queue.first)
 }
 
 impl Broker {
     /// Where the group goes on, or starts. `None` leaves that to the client's own setting.
-    pub async fn resume_offset(&self, name: QueueName<'_>) -> Result<Option<QueueOffset>, Error> {
+    pub async fn resume_offset(
+        &self,
+        name: QueueName<'_>,
+        young: YoungQueue,
+    ) -> Result<Option<QueueOffset>, Error> {
         self.decide(|turn| {
             self.unlogged.log(turn);
+            let now = Timestamp::now();
             // A queue that does not exist yet is an empty one.
-            let Ok(topic) = turn.state().topic(name.topic) else { return Ok(Some(QueueOffset(0))) };
+            let Ok(topic) = turn.state().topic(name.topic) else {
+                return Ok(start_of(Bounds::default(), None, young, now));
+            };
             let (queue, reading) = (topic.queue(name.queue), turn.state().reading(name.group, topic.id));
-            let start =
-                || start_of(turn.bounds(queue), reading.map(|reading| reading.since), Timestamp::now());
+            let start = || start_of(turn.bounds(queue), reading.map(|reading| reading.since), young, now);
             Ok(turn.state().committed(name.group, queue).map(|committed| committed.offset).or_else(start))
-        })
-        .await
-    }
-
-    /// The offset that the group itself committed.
-    pub async fn committed_offset(&self, name: QueueName<'_>) -> Result<Option<QueueOffset>, Error> {
-        self.decide(|turn| {
-            self.unlogged.log(turn);
-            let queue = turn.state().topic(name.topic).ok().map(|topic| topic.queue(name.queue));
-            Ok(queue
-                .and_then(|queue| turn.state().committed(name.group, queue))
-                .map(|committed| committed.offset))
         })
         .await
     }
@@ -230,6 +237,7 @@ impl Broker {
 
 #[cfg(test)]
 mod tests {
+    use super::YoungQueue::*;
     use super::*;
 
     const HOUR: u64 = 3_600_000;
@@ -241,22 +249,23 @@ mod tests {
 
     #[test]
     fn a_new_group_starts_an_empty_or_young_untrimmed_queue_at_zero() {
-        assert_eq!(start_of(Bounds::default(), None, NOW), Some(QueueOffset(0)));
-        assert_eq!(start_of(queue(0, 9, 99 * HOUR), None, NOW), Some(QueueOffset(0)));
+        assert_eq!(start_of(Bounds::default(), None, StartsAtZero, NOW), Some(QueueOffset(0)));
+        assert_eq!(start_of(queue(0, 9, 99 * HOUR), None, StartsAtZero, NOW), Some(QueueOffset(0)));
     }
 
     #[test]
     fn the_client_decides_for_an_old_or_trimmed_queue() {
-        assert_eq!(start_of(queue(0, 9, 99 * HOUR - 1), None, NOW), None);
-        assert_eq!(start_of(queue(3, 9, NOW.0), None, NOW), None);
-        assert_eq!(start_of(queue(9, 9, 1), None, NOW), None);
+        assert_eq!(start_of(queue(0, 9, 99 * HOUR - 1), None, StartsAtZero, NOW), None);
+        assert_eq!(start_of(queue(3, 9, NOW.0), None, StartsAtZero, NOW), None);
+        assert_eq!(start_of(queue(9, 9, 1), None, StartsAtZero, NOW), None);
     }
 
     #[test]
     fn a_group_starts_a_queue_added_after_it_began_at_its_first_message() {
         let since = Some(Timestamp(50 * HOUR));
-        assert_eq!(start_of(queue(3, 9, 60 * HOUR), since, NOW), Some(QueueOffset(3)));
+        assert_eq!(start_of(queue(3, 9, 60 * HOUR), since, StartsAtZero, NOW), Some(QueueOffset(3)));
+        assert_eq!(start_of(queue(0, 9, 60 * HOUR), since, IsLeftToClient, NOW), Some(QueueOffset(0)));
         // Another member's first commit must not send this one to the start of a queue that was there.
-        assert_eq!(start_of(queue(0, 9, 40 * HOUR), since, NOW), None);
+        assert_eq!(start_of(queue(0, 9, 40 * HOUR), since, StartsAtZero, NOW), None);
     }
 }

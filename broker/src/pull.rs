@@ -80,7 +80,7 @@ pub(crate) fn serve(message: Message<'_>, store_host: SocketAddr, records: &mut 
 impl Session {
     pub async fn pull(&self, mut pull: Pull<'_>) -> Result<Pulled, Error> {
         let broker = &*self.broker;
-        let (asked, deadline) = (pull.offset, Instant::now() + pull.hold.min(MAX_HOLD));
+        let deadline = Instant::now() + pull.hold.min(MAX_HOLD);
         let (filter, is_broadcast) = self.filter_for(&pull)?;
         let mut may_hold = !pull.hold.is_zero();
         loop {
@@ -88,39 +88,30 @@ impl Session {
                 let mut turn = broker.store.sequencer();
                 (self.next_step(&mut turn, &mut pull, &filter, is_broadcast, may_hold), turn.end())
             };
-            let (status, next, bounds) = match step {
-                Ok(Step::Read(queue, bounds)) => match self.read(queue, &pull, &filter).await? {
-                    (next, records) if !records.is_empty() => {
-                        let bounds = Bounds { next: bounds.next.max(next), ..bounds };
-                        return Ok(Pulled { status: PullStatus::Found, next, bounds, records });
+            match step {
+                Ok(Step::Read(queue, bounds)) => {
+                    let (next, records) = self.read(queue, &pull, &filter).await?;
+                    // If it got no further, a trim or a deletion overtook it, and the next step will say so.
+                    if next > pull.offset {
+                        let status =
+                            if records.is_empty() { PullStatus::NothingMatched } else { PullStatus::Found };
+                        return Ok(Pulled {
+                            status,
+                            next,
+                            bounds: Bounds { next: bounds.next.max(next), ..bounds },
+                            records,
+                        });
                     }
-                    (next, _) if next > pull.offset && next < bounds.next => {
-                        (PullStatus::NothingMatched, next, bounds)
-                    }
-                    // The filter passed over all there was, or a trim overtook the read.
-                    (next, _) => {
-                        pull.offset = next;
-                        may_hold &= Instant::now() < deadline;
-                        if may_hold || next == asked {
-                            continue;
-                        }
-                        (PullStatus::NothingMatched, next, Bounds { next: bounds.next.max(next), ..bounds })
-                    }
-                },
-                Ok(Step::Hold(signal)) => {
-                    may_hold = timeout_at(deadline, signal).await.is_ok();
-                    continue;
                 }
-                Ok(Step::Answer(PullStatus::NothingNew, next, bounds)) if next > asked => {
-                    (PullStatus::NothingMatched, next, bounds)
+                Ok(Step::Hold(signal)) => may_hold = timeout_at(deadline, signal).await.is_ok(),
+                Ok(Step::Answer(status, next, bounds)) => {
+                    if status == PullStatus::OffsetMoved {
+                        broker.committed(end).await?;
+                    }
+                    return Ok(Pulled { status, next, bounds, records: Vec::new() });
                 }
-                Ok(Step::Answer(status, next, bounds)) => (status, next, bounds),
                 Err(error) => return broker.committed(end).await.and(Err(error)),
-            };
-            if status == PullStatus::OffsetMoved {
-                broker.committed(end).await?;
             }
-            return Ok(Pulled { status, next, bounds, records: Vec::new() });
         }
     }
 

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use apogee_common::remoting::pull_flag::{HAS_SUBSCRIPTION, MAY_HOLD};
 use apogee_common::remoting::{Command, request, response};
 
 use crate::support::{Server, wait_until};
-use crate::wire::{Wire, about, bodies, commit, create_topic, number, one_way, send};
+use crate::wire::{Wire, about, bodies, commit, create_topic, number, one_way, pull_with, send};
 
 const QUEUES: u32 = 4;
 const IN_FLIGHT: usize = 16;
@@ -123,8 +124,11 @@ fn sigterm_answers_every_send_that_it_stored_and_exits_0() {
         wait_until("enough sends", || sent.load(Ordering::Relaxed) >= 500);
         let mut consumer = Wire::to(server.broker());
         consumer.start(one_way(commit("orders", 0, 7))).unwrap();
+        consumer.ok(create_topic("quiet", 1));
+        let held = consumer.start(pull_with(HAS_SUBSCRIPTION | MAY_HOLD, "quiet", 0, 0)).unwrap();
         consumer.call(Command::request(9999));
         assert_eq!(server.terminate().code(), Some(0));
+        assert_eq!(consumer.reply(held).unwrap().code(), response::UNAVAILABLE);
     });
     server.restart();
     let mut wire = Wire::to(server.broker());

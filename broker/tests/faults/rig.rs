@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use apogee_broker::{
     Broker, Catalog, Config, Error, Filter, Outgoing, Pull, PullStatus, Pulled, QueueName, Selection, Sends,
+    YoungQueue,
 };
 use apogee_common::batch::Item;
 use apogee_common::catalog::Queues;
@@ -193,7 +194,9 @@ impl Rig {
             let Queues { read, .. } = config.queues;
             let queues = (0..read).map(|queue| {
                 let (messages, next) = self.consume(&name, queue);
-                let committed = wait(self.broker.committed_offset(queue_name(&name, queue))).unwrap();
+                let committed =
+                    wait(self.broker.resume_offset(queue_name(&name, queue), YoungQueue::IsLeftToClient))
+                        .unwrap();
                 Queue { messages, next: next.unwrap(), committed }
             });
             (name.clone(), queues.collect())

@@ -63,11 +63,12 @@ fn data_version(broker: &Broker) -> DataVersion {
     DataVersion { counter: broker.commit_point().0, timestamp: Timestamp::now().0 }
 }
 
+/// A client that pages stops once it has the total, which here is after the first page.
 pub(super) async fn all_topics(broker: &Broker) -> Answer {
-    let topics =
-        broker.topics().await?.into_iter().map(|(name, config)| (name.clone(), TopicData::new(name, config)));
-    Ok(success()
-        .json(&AllTopics { topic_config_table: topics.collect(), data_version: data_version(broker) }))
+    let topics = broker.topics().await?;
+    let reply = success().field("totalTopicNum", topics.len());
+    let topics = topics.into_iter().map(|(name, config)| (name.clone(), TopicData::new(name, config)));
+    Ok(reply.json(&AllTopics { topic_config_table: topics.collect(), data_version: data_version(broker) }))
 }
 
 pub(super) async fn topic_stats(broker: &Broker, header: &Header) -> Answer {
@@ -94,7 +95,9 @@ pub(super) async fn upsert_group(broker: &Broker, body: &[u8]) -> Answer {
 }
 
 pub(super) async fn delete_group(broker: &Broker, header: &Header) -> Answer {
-    broker.delete_group(header.text("groupName")?, !header.is_true("cleanOffset")).await?;
+    // Java 4.9 has another name for it.
+    let drops_offsets = header.is_true("cleanOffset") || header.is_true("removeOffset");
+    broker.delete_group(header.text("groupName")?, !drops_offsets).await?;
     Ok(success())
 }
 
@@ -104,14 +107,11 @@ pub(super) async fn read_group(broker: &Broker, header: &Header) -> Answer {
 }
 
 pub(super) async fn all_groups(broker: &Broker) -> Answer {
-    let groups =
-        broker.groups().await?.into_iter().map(|(name, config)| (name.clone(), GroupData::new(name, config)));
-    let subscription_group_table = groups.collect();
-    Ok(success().json(&AllGroups {
-        subscription_group_table,
-        data_version: data_version(broker),
-        ..Default::default()
-    }))
+    let groups = broker.groups().await?;
+    let reply = success().field("totalGroupNum", groups.len());
+    let groups = groups.into_iter().map(|(name, config)| (name.clone(), GroupData::new(name, config)));
+    let (subscription_group_table, data_version) = (groups.collect(), data_version(broker));
+    Ok(reply.json(&AllGroups { subscription_group_table, data_version, ..Default::default() }))
 }
 
 pub(super) async fn group_stats(broker: &Broker, header: &Header) -> Answer {

@@ -46,6 +46,8 @@ enum Done {
 
 struct Connection<'a> {
     client: &'a Client,
+    /// Cancelled when the broker stops, or this connection does.
+    closing: &'a CancellationToken,
     inbox: Inbox,
     header: Header,
     stage: Stage,
@@ -71,6 +73,7 @@ pub(super) async fn serve(
     let client = Client { session, peer, store_host };
     let mut connection = Connection {
         client: &client,
+        closing: &stop,
         inbox: Inbox::default(),
         header: Header::default(),
         stage: Stage::default(),
@@ -81,7 +84,7 @@ pub(super) async fn serve(
         publishing: 0,
         needs_room: false,
     };
-    match connection.run(&mut stream, notices, stop).await {
+    match connection.run(&mut stream, notices).await {
         Err(error) if error.kind() != io::ErrorKind::InvalidData => return,
         Err(error) => tracing::warn!("closed the connection from {peer}: {error}"),
         Ok(()) => {}
@@ -97,15 +100,10 @@ pub(super) async fn serve(
 
 impl<'a> Connection<'a> {
     /// Returns when the peer stops sending, or the broker stops.
-    async fn run(
-        &mut self,
-        stream: &mut TcpStream,
-        mut notices: mpsc::Receiver<Notice>,
-        stop: CancellationToken,
-    ) -> io::Result<()> {
+    async fn run(&mut self, stream: &mut TcpStream, mut notices: mpsc::Receiver<Notice>) -> io::Result<()> {
         let broker = self.client.session.broker();
         let (mut input, output) = stream.split();
-        let (mut stopped, mut idle_check) = (pin!(stop.cancelled()), pin!(sleep(IDLE_LIMIT / 2)));
+        let (mut stopped, mut idle_check) = (pin!(self.closing.cancelled()), pin!(sleep(IDLE_LIMIT / 2)));
         let mut quiet_checks = 0;
         // It outlives the turns of the loop, so that each of them does not leave a waiter behind.
         let mut commit = pin!(OptionFuture::from(None));
@@ -163,8 +161,12 @@ impl<'a> Connection<'a> {
         }
     }
 
-    /// Answers all that was taken, but for held pulls: their consumers ask again when the connection closes.
+    /// Answers all that was taken.
     async fn drain(&mut self, stream: &mut TcpStream) -> io::Result<()> {
+        self.closing.cancel();
+        while let Some(done) = self.pending.next().await {
+            self.finish(done)?;
+        }
         while let Some(done) = self.owed.next().await {
             self.finish(done)?;
         }
@@ -287,7 +289,18 @@ impl<'a> Connection<'a> {
         match (&mut answer).now_or_never() {
             Some(Done::HangUp) => self.owed.push(std::future::ready(Done::HangUp).boxed()),
             Some(done) => self.finish(done).expect("only a hang-up fails"),
-            None if is_pull => self.pending.push(answer),
+            None if is_pull => {
+                // Java 4.9 waits out a pull's 30 seconds if its connection merely closes.
+                let cut_short = move || {
+                    let refusal = Refusal::new(response::UNAVAILABLE, "the connection is closing");
+                    Done::Request(
+                        bytes,
+                        Some(refusal.into_command().answering(envelope)).filter(|_| !envelope.is_one_way()),
+                    )
+                };
+                let held = self.closing.run_until_cancelled(answer);
+                self.pending.push(held.map(move |done| done.unwrap_or_else(cut_short)).boxed());
+            }
             None => self.owed.push(answer),
         }
     }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use apogee_broker::{Broker, Filter, Member, Pull, PullStatus, QueueName, Selection, Subscription};
+use apogee_broker::{
+    Broker, Filter, Member, Pull, PullStatus, QueueName, Selection, Subscription, YoungQueue,
+};
 use apogee_common::remoting::bodies::{ConsumerData, FilterCheck, Heartbeat, MemberList, SubscriptionData};
 use apogee_common::remoting::{Command, FieldError, Header, json, pull_flag, response};
 use apogee_common::{QueueId, QueueOffset};
@@ -108,11 +110,11 @@ pub(super) fn members(broker: &Broker, header: &Header) -> Answer {
 }
 
 pub(super) async fn read_offset(broker: &Broker, header: &Header) -> Answer {
-    let name = queue_name(header)?;
-    let offset = match header.get("setZeroIfNotFound").is_none_or(Header::truth) {
-        true => broker.resume_offset(name).await?,
-        false => broker.committed_offset(name).await?,
+    let young = match header.get("setZeroIfNotFound").is_none_or(Header::truth) {
+        true => YoungQueue::StartsAtZero,
+        false => YoungQueue::IsLeftToClient,
     };
+    let offset = broker.resume_offset(queue_name(header)?, young).await?;
     let offset =
         offset.ok_or_else(|| Refusal::new(response::NOT_FOUND, "the group has no offset in this queue"))?;
     Ok(success().field("offset", offset))
