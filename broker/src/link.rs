@@ -125,6 +125,9 @@ impl Link {
                 self.call(&connection, &Report::Update { topics: Vec::new() }).await?;
             }
         }
+        if known != Some(revision) && self.broker.commit_point() < end {
+            return Err("the commitlog has stopped".into());
+        }
         for report in reports {
             self.call(&connection, &report).await?;
         }

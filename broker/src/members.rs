@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
@@ -31,7 +32,7 @@ impl Subscription {
 /// A consumer, as its last heartbeat described it.
 #[derive(Clone, Debug)]
 pub struct Member {
-    pub client_id: String,
+    pub client_id: Arc<str>,
     pub address: SocketAddr,
     pub is_broadcast: bool,
     /// By topic.
@@ -41,6 +42,16 @@ pub struct Member {
     pub version: i32,
     pub consume_type: String,
     pub starts_from: String,
+}
+
+impl Member {
+    /// About how much memory its subscriptions take.
+    pub(crate) fn subscribed_bytes(&self) -> usize {
+        let bytes = |(topic, asked): (&String, &Subscription)| {
+            size_of::<Subscription>() + topic.len() + asked.language.len() + asked.expression.len()
+        };
+        self.subscriptions.iter().map(bytes).sum()
+    }
 }
 
 struct Seat {
@@ -76,7 +87,7 @@ impl Members {
 
     /// A client leaves on every connection that it has.
     pub fn leave(&mut self, group: &str, client_id: &str) {
-        self.remove(group, |_, seat| seat.member.client_id == client_id);
+        self.remove(group, |_, seat| *seat.member.client_id == *client_id);
     }
 
     pub fn disconnect(&mut self, group: &str, session: SessionId) {
@@ -164,7 +175,7 @@ mod tests {
         assert_eq!(std::iter::from_fn(|| notices.try_recv().ok()).count(), 2);
 
         members.expire(start + EXPIRY);
-        assert!(members.of("g").map(|member| &member.client_id).eq(["alice"]));
+        assert!(members.of("g").map(|member| &*member.client_id).eq(["alice"]));
         assert_eq!(notices.try_recv(), Ok(Notice::MembersChanged { group: "g".into() }));
     }
 

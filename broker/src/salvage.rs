@@ -15,6 +15,9 @@ use crate::broker::Turn;
 use crate::topics::plain_topic;
 use crate::{Catalog, Change};
 
+/// An envelope and an empty classic record take more than this.
+const MIN_MESSAGE_BYTES: u64 = 128;
+
 #[derive(Default, Serialize)]
 pub struct Salvaged {
     pub losses: Vec<Loss>,
@@ -50,7 +53,11 @@ pub fn salvage(disk: Arc<dyn Disk>, mut progress: impl FnMut((u64, u64))) -> Res
         Store::<Catalog>::open(disk, Options { reserve_bytes: 1, ..Options::default() })?;
     let mut turn = store.sequencer();
     let recreated_topics = adopt_orphans(&mut turn, &remains);
-    keep_consumed_offsets(&mut turn);
+    let unreadable = losses.iter().flat_map(|loss| &loss.unreadable);
+    // Where a segment's end is gone, so is the knowledge of how much it held.
+    let lost_bytes = unreadable
+        .map(|range| if range.is_empty() { Options::MAX_SEGMENT_BYTES } else { range.end - range.start });
+    keep_consumed_offsets(&mut turn, lost_bytes.sum::<u64>() / MIN_MESSAGE_BYTES);
     // A checkpoint may be the only thing that still knows what the lost records said.
     turn.log_snapshot();
     let gaps = find_gaps(&turn, &remains);
@@ -104,20 +111,20 @@ fn adopt_orphans(turn: &mut Turn<'_>, remains: &Remains) -> Vec<String> {
 }
 
 /// If a queue's last messages are gone without trace, new ones must not take offsets that a group has passed.
-fn keep_consumed_offsets(turn: &mut Turn<'_>) {
+/// An offset further past the end than `most_lost` was never a message's.
+fn keep_consumed_offsets(turn: &mut Turn<'_>, most_lost: u64) {
     let mut furthest = BTreeMap::new();
     for (topic, reading) in turn.state().readings.values().flatten() {
         for (queue, committed) in &reading.offsets {
-            let offset =
-                furthest.entry(QueueKey { topic: *topic, queue: *queue }).or_insert(committed.offset);
-            *offset = committed.offset.max(*offset);
+            let queue = QueueKey { topic: *topic, queue: *queue };
+            let next = turn.bounds(queue).next;
+            if committed.offset > next && committed.offset <= next + most_lost {
+                let offset = furthest.entry(queue).or_insert(next);
+                *offset = committed.offset.max(*offset);
+            }
         }
     }
-    for (queue, offset) in furthest {
-        if offset > turn.bounds(queue).next {
-            turn.skip_to(queue, offset);
-        }
-    }
+    furthest.into_iter().for_each(|(queue, offset)| turn.skip_to(queue, offset));
 }
 
 fn find_gaps(turn: &Turn<'_>, remains: &Remains) -> Vec<Gap> {

@@ -169,14 +169,18 @@ impl Broker {
             }
             properties::iter(batch_properties).try_for_each(|(name, value)| check_is_plain(name, value))?;
         }
-        let first = sends.messages.len();
+        let (first, payload_bytes, keys) = (sends.messages.len(), sends.payloads.len(), sends.keys.len());
         let staged = items.try_for_each(|item| match sends.messages.len() - first {
             MAX_BATCH_MESSAGES => {
                 Err(Error::BadMessage(format!("a batch exceeds {MAX_BATCH_MESSAGES} messages")))
             }
             _ => self.stage_message(sends, outgoing, item?),
         });
-        staged.inspect_err(|_| sends.messages.truncate(first))?;
+        staged.inspect_err(|_| {
+            sends.messages.truncate(first);
+            sends.payloads.truncate(payload_bytes);
+            sends.keys.truncate(keys);
+        })?;
         if sends.messages.len() == first {
             return Err(Error::BadMessage("the batch is empty".into()));
         }

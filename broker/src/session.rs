@@ -1,6 +1,6 @@
 //! One client connection's standing with the broker. Dropping it leaves every group that it joined.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -14,7 +14,8 @@ use crate::{Broker, Error, Member};
 
 const MAX_NOTICES: usize = 1024;
 const MAX_GROUPS_PER_SESSION: usize = 10_000;
-const MAX_SUBSCRIPTIONS: usize = 10_000;
+/// Over all the groups of a connection.
+const MAX_SUBSCRIBED_BYTES: usize = 4 << 20;
 const MAX_CLIENT_ID_BYTES: usize = 1024;
 /// Reads that wait for the disk at once, so that one consumer holds neither every thread nor much memory.
 const MAX_COLD_READS: usize = 4;
@@ -31,7 +32,14 @@ pub struct Session {
     pub(crate) id: SessionId,
     pub(crate) cold_reads: Semaphore,
     notices: mpsc::Sender<Notice>,
-    groups: Mutex<BTreeSet<String>>,
+    joined: Mutex<Joined>,
+}
+
+#[derive(Default)]
+struct Joined {
+    /// With the bytes that each one's subscriptions take.
+    groups: BTreeMap<String, usize>,
+    bytes: usize,
 }
 
 impl Broker {
@@ -40,7 +48,7 @@ impl Broker {
         let mut members = self.members.lock();
         members.last_session += 1;
         let (id, cold_reads) = (members.last_session, Semaphore::new(MAX_COLD_READS));
-        (Session { broker: self.clone(), id, cold_reads, notices, groups: Mutex::default() }, receiver)
+        (Session { broker: self.clone(), id, cold_reads, notices, joined: Mutex::default() }, receiver)
     }
 
     /// One for each connection, so a client that has two is there twice.
@@ -50,7 +58,7 @@ impl Broker {
 
     /// The ids among which clients share out queues.
     pub fn member_ids(&self, group: &str) -> BTreeSet<String> {
-        self.members.lock().of(group).map(|member| member.client_id.clone()).collect()
+        self.members.lock().of(group).map(|member| member.client_id.to_string()).collect()
     }
 
     pub fn leave_group(&self, group: &str, client_id: &str) {
@@ -70,14 +78,13 @@ impl Session {
         let joining = broker.decide(|turn| {
             let (revision, mut outcome) = (turn.state().revision, Ok(()));
             for (group, member) in memberships {
-                let joined = self.check(&group, &member).and_then(|()| {
+                let joined = self.admit(&group, &member).and_then(|()| {
                     let (queues, retry_topic) =
                         (broker.use_group(turn, &group)?.retry_queues, names::retry_topic(&group));
                     if queues > 0 && !member.is_broadcast && !turn.state().topics.contains_key(&retry_topic) {
                         put_topic(turn, &retry_topic, plain_topic(queues))?;
                     }
                     broker.members.lock().join(&group, self.id, member, self.notices.clone(), Instant::now());
-                    self.groups.lock().insert(group);
                     Ok(())
                 });
                 outcome = outcome.and(joined);
@@ -92,15 +99,21 @@ impl Session {
         outcome
     }
 
-    fn check(&self, group: &str, member: &Member) -> Result<(), Error> {
-        let groups = self.groups.lock();
-        let (what, limit) = if groups.len() >= MAX_GROUPS_PER_SESSION && !groups.contains(group) {
+    /// Counts a membership against this connection's limits.
+    fn admit(&self, group: &str, member: &Member) -> Result<(), Error> {
+        names::check_group(group)?;
+        let mut joined = self.joined.lock();
+        let (before, bytes) = (joined.groups.get(group), member.subscribed_bytes());
+        let total = joined.bytes - before.unwrap_or(&0) + bytes;
+        let (what, limit) = if before.is_none() && joined.groups.len() >= MAX_GROUPS_PER_SESSION {
             ("this connection's groups", MAX_GROUPS_PER_SESSION)
-        } else if member.subscriptions.len() > MAX_SUBSCRIPTIONS {
-            ("this member's subscriptions", MAX_SUBSCRIPTIONS)
+        } else if total > MAX_SUBSCRIBED_BYTES {
+            ("the bytes of this connection's subscriptions", MAX_SUBSCRIBED_BYTES)
         } else if member.client_id.len() > MAX_CLIENT_ID_BYTES {
             ("the bytes of the client id", MAX_CLIENT_ID_BYTES)
         } else {
+            joined.groups.insert(group.into(), bytes);
+            joined.bytes = total;
             return Ok(());
         };
         Err(Error::Limit { what, limit })
@@ -110,6 +123,6 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         let mut members = self.broker.members.lock();
-        self.groups.get_mut().iter().for_each(|group| members.disconnect(group, self.id));
+        self.joined.get_mut().groups.keys().for_each(|group| members.disconnect(group, self.id));
     }
 }

@@ -56,7 +56,7 @@ fn check(what: &'static str, name: &str, limit: usize) -> Result<(), NameError> 
     if name.len() > limit {
         return Err(NameError::TooLong { what, length: name.len(), limit });
     }
-    match name.chars().find(|c| !c.is_ascii_alphanumeric() && !"%-_|".contains(*c)) {
+    match name.chars().find(|c| !c.is_ascii_alphanumeric() && !matches!(c, '%' | '-' | '_' | '|')) {
         Some(found) => Err(NameError::Character { what, name: name.into(), found }),
         None => Ok(()),
     }

@@ -12,6 +12,11 @@ pub(crate) struct Aligned {
 }
 
 impl Aligned {
+    /// Only for keeping: it takes no more memory than its bytes, and cannot be written directly.
+    pub fn unaligned_copy(bytes: &[u8]) -> Self {
+        Self { bytes: bytes.into(), start: 0 }
+    }
+
     pub fn capacity(&self) -> usize {
         self.bytes.capacity()
     }

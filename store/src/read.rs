@@ -6,6 +6,7 @@
 use std::cell::RefCell;
 use std::io;
 use std::ops::{ControlFlow, RangeInclusive};
+use std::sync::Arc;
 
 use apogee_common::{LogPosition, QueueKey, QueueOffset, Timestamp};
 
@@ -256,7 +257,7 @@ impl<S: State> Store<S> {
                 .and_then(&mut visit)
                 .map_err(|reason| self.damaged(base, position, reason))
         };
-        let mut frame: Option<CachedFrame> = None;
+        let mut frame: Option<Arc<CachedFrame>> = None;
         let mut file = None;
         while let Some(first) = spans.first() {
             let position = base + u64::from(first.at);

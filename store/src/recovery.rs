@@ -18,8 +18,8 @@ use crate::scan::{Piece, Scanner};
 use crate::witness::Witness;
 use crate::{Error, Maintenance, Options, State, Store, Writer, layout};
 
-/// The most that is kept of a torn tail. Past it, a recycled file holds only its earlier life.
-const MAX_SET_ASIDE_BYTES: u64 = 64 << 20;
+/// The most that is kept of a torn tail: about one frame. Past it, a recycled file holds only its earlier life.
+const MAX_SET_ASIDE_BYTES: u64 = 16 << 20;
 const MAX_TORN_TAILS_KEPT: usize = 4;
 
 /// What the files say about a log before it is read.
@@ -212,8 +212,15 @@ fn cut_tail(disk: &dyn Disk, base: LogPosition, end: LogPosition) -> io::Result<
         for name in earlier.iter().rev().skip(MAX_TORN_TAILS_KEPT - 1) {
             disk.remove(&format!("{}/{name}", layout::CUT))?;
         }
-        let name = set_aside(disk, end, "torn", &tail[..=last])?;
-        tracing::info!("moved {} bytes that follow the log's last whole frame to {name}", last + 1);
+        let what = format!("{} bytes that follow the log's last whole frame", last + 1);
+        match set_aside(disk, end, "torn", &tail[..=last]) {
+            Ok(name) => tracing::info!("moved {what} to {name}"),
+            // They were never acknowledged, so they must not keep a broker with a full disk from starting.
+            Err(error) if error.kind() == io::ErrorKind::StorageFull => {
+                tracing::warn!("dropped {what}, as the disk has no room for a copy");
+            }
+            Err(error) => return Err(error),
+        }
     }
     file.truncate(kept)?;
     file.sync()?;
@@ -231,7 +238,7 @@ pub(crate) fn set_aside(
     bytes: &[u8],
 ) -> io::Result<String> {
     let name = format!("{}/{:020}-{}.{why}", layout::CUT, position.0, Timestamp::now());
-    disk.write(&name, bytes)?.sync()?;
+    disk.write(&name, bytes).inspect_err(|_| drop(disk.remove(&name)))?.sync()?;
     disk.sync_folder(layout::CUT)?;
     Ok(disk.path(&name))
 }

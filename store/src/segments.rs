@@ -100,11 +100,13 @@ impl Segments {
         })
     }
 
-    /// Rebuilds an index that is missing or cut short, so that no reader has to wait for that.
+    /// Rebuilds an index that is missing or cut short, so that no reader has to wait for that; and one that
+    /// was made from damaged bytes, which may have been restored since.
     pub fn check_index(&self, base: LogPosition) -> Result<(), Error> {
         let _writing = self.writing.lock();
         match SealedIndex::open(&*self.disk, self.log_id, base) {
             Err(IndexError::Spoiled) => self.rebuild_index(base),
+            Ok(index) if index.damaged_at().is_some() => self.rebuild_index(base),
             Err(IndexError::Io(error)) => Err(error.into()),
             _ => Ok(()),
         }

@@ -10,11 +10,10 @@ use std::sync::Arc;
 use apogee_common::LogPosition;
 use futures_channel::oneshot::Sender;
 
-use crate::aligned::BLOCK;
+use crate::aligned::{Aligned, BLOCK};
 use crate::disk::{Access, File};
 use crate::format::{FORMAT_VERSION, FrameHeader, flag};
 use crate::sequencer::Group;
-use crate::tail::CachedFrame;
 use crate::{Flush, State, Store, WriteError, layout};
 
 /// Overwriting a block costs half as much as adding one. So a frame under the first size that reaches the
@@ -25,6 +24,7 @@ const ZEROS_AHEAD_BYTES: u64 = 256 << 10;
 const MAX_UNSYNCED_BYTES: u64 = 64 << 20;
 /// Larger buffers are freed after use.
 const MAX_KEPT_BUFFER_BYTES: usize = 2 << 20;
+const MAX_KEPT_BUFFERS: usize = 4;
 
 struct OpenFile {
     base: LogPosition,
@@ -46,6 +46,7 @@ pub struct Writer<S> {
     vouched_to: LogPosition,
     /// A frame whose write failed.
     unwritten: Option<Group>,
+    failure: Option<WriteError>,
     closing: bool,
     ready: Vec<Sender<()>>,
 }
@@ -64,6 +65,7 @@ impl<S: State> Writer<S> {
             content_to: end,
             vouched_to: end,
             unwritten: None,
+            failure: None,
             closing: false,
             ready: Vec::new(),
         }
@@ -78,10 +80,8 @@ impl<S: State> Writer<S> {
 
     /// Commits one frame, if one waits.
     pub(crate) fn step(&mut self) -> Result<bool, WriteError> {
+        self.check_sound()?;
         let mut core = self.store.core.lock();
-        if let Some(error @ WriteError::Failed(_)) = &core.stopped {
-            return Err(error.clone());
-        }
         let Some(mut group) = self.unwritten.take().or_else(|| core.groups.pop_front()) else {
             return Ok(false);
         };
@@ -103,9 +103,8 @@ impl<S: State> Writer<S> {
         } else {
             self.partial_block.extend_from_slice(&group.buffer[frame.end - frame.end % BLOCK..frame.end]);
         }
-        let cached = CachedFrame { position: group.position, bytes: group.buffer[frame].into() };
-        self.store.tail.lock().push(cached);
-        self.commit(group);
+        let free_buffer = self.store.tail.lock().push(group.position, group.buffer, frame);
+        self.commit(free_buffer);
         Ok(true)
     }
 
@@ -140,9 +139,14 @@ impl<S: State> Writer<S> {
         Ok(())
     }
 
+    fn check_sound(&self) -> Result<(), WriteError> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
     pub(crate) fn sync(&mut self) -> Result<(), WriteError> {
+        self.check_sound()?;
         if let Some(open) = self.open.as_ref().filter(|_| self.synced_to < self.written_to) {
-            open.file.sync().map_err(|error| self.store.fail(&error))?;
+            open.file.sync().map_err(|error| self.failure.insert(self.store.fail(&error)).clone())?;
             self.synced_to = self.written_to;
             if self.store.options.flush == Flush::Async {
                 self.store.core.lock().synced_to = self.content_to;
@@ -154,7 +158,8 @@ impl<S: State> Writer<S> {
     fn write(&mut self, group: &mut Group) -> Result<(), WriteError> {
         if self.open.is_none() {
             let open = self.with_space(|| self.open_segment(group))?;
-            self.store.disk.sync_folder(layout::LOG).map_err(|error| self.store.fail(&error))?;
+            let synced = self.store.disk.sync_folder(layout::LOG);
+            synced.map_err(|error| self.failure.insert(self.store.fail(&error)).clone())?;
             self.open = Some(open);
         }
         let (lead, length) = (group.lead(), group.buffer.len() - group.lead());
@@ -214,7 +219,7 @@ impl<S: State> Writer<S> {
         })
     }
 
-    fn commit(&mut self, group: Group) {
+    fn commit(&mut self, free_buffer: Option<Aligned>) {
         let mut core = self.store.core.lock();
         core.blocked = None;
         if self.synced_to == self.written_to {
@@ -223,8 +228,8 @@ impl<S: State> Writer<S> {
         if !core.ledger.unsealed.is_empty() {
             self.store.wake_maintenance.notify_one();
         }
-        if group.buffer.capacity() <= MAX_KEPT_BUFFER_BYTES && core.used_buffers.len() < 2 {
-            core.used_buffers.push(group.buffer);
+        if core.used_buffers.len() < MAX_KEPT_BUFFERS {
+            core.used_buffers.extend(free_buffer.filter(|buffer| buffer.capacity() <= MAX_KEPT_BUFFER_BYTES));
         }
         self.store.set_commit_point(&mut core, self.written_to);
         core.waiters.reached(self.written_to, &mut self.ready);

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::Duration;
 
-use apogee_common::remoting::{Command, request, response};
+use apogee_common::remoting::{Command, Language, request, response};
 
 use crate::support::Server;
 use crate::wire::{Wire, create_topic, frame, pull, send};
@@ -140,9 +140,46 @@ fn a_client_that_never_reads_is_no_longer_read_and_costs_little_memory() {
     assert!((0..1000).any(|_| deaf.stream.write_all(&pulls).is_err()), "the server never pushed back");
 
     bystander.ok(send("orders", 0, "fine"));
+    assert_peak_memory_under(&server, 64);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn lookups_that_are_never_read_and_swollen_heartbeats_cost_little_memory() {
+    let server = Server::serve(&[]);
+    let mut wire = Wire::to(server.broker());
+    wire.ok(send("orders", 0, vec![0; 1 << 20]).field("i", "KEYS\u{1}k"));
+    let heartbeat = |id_bytes: usize, groups: usize| {
+        let (id, groups) = ("c".repeat(id_bytes), vec![r#"{"groupName":"g"}"#; groups].join(","));
+        Command::request(request::HEARTBEAT)
+            .body(format!(r#"{{"clientID":"{id}","consumerDataSet":[{groups}]}}"#))
+    };
+    wire.refused(heartbeat(1 << 20, 40_000), response::INVALID_PARAMETER, "client id");
+    wire.refused(heartbeat(1, 60_000), response::INVALID_PARAMETER, "50000 objects");
+
+    wire.stream.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
+    let lookup = Command::request(request::QUERY_BY_KEY).field("topic", "orders").field("key", "k");
+    let lookups = frame(&lookup).repeat(1000);
+    assert!((0..1000).any(|_| wire.stream.write_all(&lookups).is_err()), "the server never pushed back");
+    assert_peak_memory_under(&server, 160);
+}
+
+#[cfg(target_os = "linux")]
+fn assert_peak_memory_under(server: &Server, mebibytes: u64) {
     let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
     let peak = status
         .lines()
         .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok());
-    assert!(peak.unwrap() < 64 << 10, "{peak:?} kB");
+    assert!(peak.unwrap() < mebibytes << 10, "{peak:?} kB");
+}
+
+#[test]
+fn a_refused_send_back_gets_no_reply_if_go_sent_it() {
+    let server = Server::serve(&[]);
+    let mut wire = Wire::to(server.broker());
+    let mut send_back = Command::request(request::SEND_BACK);
+    send_back.header.envelope.language = Language::GO;
+    wire.start(send_back).unwrap();
+    let next = wire.start(Command::request(request::SEND_BACK)).unwrap();
+    assert_eq!(wire.next_frame().unwrap().header.envelope.opaque, next);
 }

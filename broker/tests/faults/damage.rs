@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use apogee_broker::{Error, Gap, Salvaged, salvage};
 use apogee_common::{LogPosition, QueueId, QueueOffset};
+use apogee_store::Options;
 use apogee_store::disk::{Disk, SimulatedDisk};
 use fastrand::Rng;
 
-use crate::rig::{HOST, QUEUES, Rig, Stored, Topics, derived_files, files, options, queue_name, wait};
+use crate::rig::{HOST, QUEUES, Rig, Stored, Topics, body, derived_files, files, options, queue_name, wait};
 
 /// A stopped broker's disk with several segments, and what it holds.
 fn stopped() -> (SimulatedDisk, Topics) {
@@ -214,4 +215,47 @@ fn a_torn_tail_is_set_aside_and_the_rest_is_kept() {
     assert_eq!(Rig::open(&disk, options()).unwrap().observe(), before);
     let copy = (&disk as &dyn Disk).read(&format!("cut/{}", disk.list("cut").unwrap()[0])).unwrap().unwrap();
     assert!(copy.windows(9).any(|bytes| bytes == b"torn away"));
+}
+
+#[test]
+fn a_torn_tail_on_a_full_disk_does_not_keep_the_broker_from_starting() {
+    let mut rig = Rig::open(&SimulatedDisk::default(), Options { reserve_bytes: 1, ..options() }).unwrap();
+    let kept = rig.send("orders", 0, "kept").unwrap();
+    let torn = rig.send("orders", 0, &body("torn", 50_000)).unwrap();
+    let disk = rig.disk.after_kill();
+    flip(&disk, torn.position + 60);
+    disk.set_free_bytes(Some(0));
+    assert_eq!(Rig::open(&disk, options()).unwrap().consume("orders", 0).0, [kept]);
+    assert_eq!(disk.list("cut").unwrap(), [""; 0]);
+}
+
+#[test]
+fn a_segment_restored_from_a_copy_is_served_whole_again() {
+    let (disk, held) = stopped();
+    let spoil = || flip(&disk, held["orders"][0].messages[2].position + 20);
+    spoil();
+    disk.remove(&files(&disk, ".index")[0]).unwrap();
+    let rig = Rig::open(&disk, options()).unwrap();
+    assert!(rig.consume("orders", 0).1.is_err());
+    rig.close();
+
+    spoil();
+    let mut rig = Rig::open(&disk, options()).unwrap();
+    rig.tidy();
+    assert_eq!(rig.observe(), held);
+}
+
+#[test]
+fn a_salvage_does_not_follow_a_committed_offset_that_no_message_ever_had() {
+    let mut rig = Rig::with_orders(6);
+    let hit = rig.consume("orders", 1).0.remove(0);
+    rig.finish(async |broker| broker.commit_offset(queue_name("orders", 0), QueueOffset(1 << 62)).await)
+        .unwrap();
+    let disk = rig.close();
+    flip(&disk, hit.position);
+    run_salvage(&disk);
+    assert_eq!(
+        Rig::open(&disk, options()).unwrap().send("orders", 0, "next").unwrap().offset,
+        QueueOffset(3)
+    );
 }

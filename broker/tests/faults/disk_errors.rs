@@ -24,6 +24,7 @@ fn a_failed_fsync_acknowledges_nothing_and_is_never_retried() {
     assert!(matches!(wait(acknowledgement), Err(Error::Write(WriteError::Failed(_)))));
     let changes = rig.disk.changes();
     assert!(matches!(rig.writer.rest(), Err(WriteError::Failed(_))));
+    assert!(matches!(rig.writer.flush(), Err(WriteError::Failed(_))));
     assert!(matches!(rig.send("orders", 0, "later"), Err(Error::Write(WriteError::Failed(_)))));
     assert_eq!((rig.disk.changes(), rig.broker.commit_point()), (changes, commit));
     assert_eq!(rig.consume("orders", 0).0, before["orders"][0].messages);

@@ -15,6 +15,7 @@ pub mod request {
     pub const QUERY_BY_POSITION: i32 = 33;
     pub const HEARTBEAT: i32 = 34;
     pub const LEAVE: i32 = 35;
+    pub const SEND_BACK: i32 = 36;
     pub const GROUP_MEMBERS: i32 = 38;
     /// From broker to client.
     pub const REBALANCE: i32 = 40;

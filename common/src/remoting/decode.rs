@@ -1,9 +1,5 @@
 //! Turns a peer's bytes into a [`Header`]. Nothing here trusts a length or can panic.
 
-use std::fmt::{self, Write};
-
-use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, Visitor};
-
 use super::{Encoding, Envelope, Header, Language, MAX_FRAME_BYTES, MAX_HEADER_BYTES};
 use crate::cursor::{Cursor, Malformed};
 
@@ -34,7 +30,7 @@ impl Header {
         self.envelope = Envelope::default();
         self.remark.clear();
         self.text.clear();
-        self.ends.clear();
+        self.spans.clear();
         let mut at = Cursor { rest: frame, what: "the frame" };
         let (_length, mark) = (at.u32()?, at.u32()?);
         let header = at.take(mark as usize & 0xFF_FFFF)?;
@@ -59,10 +55,7 @@ impl Header {
         self.remark.push_str(&String::from_utf8_lossy(at.long_bytes()?));
         at.rest = at.long_bytes()?;
         while !at.rest.is_empty() {
-            self.text.push_str(&String::from_utf8_lossy(at.short_bytes()?));
-            let key_end = self.text.len();
-            self.text.push_str(&String::from_utf8_lossy(at.long_bytes()?));
-            self.ends.push((key_end, self.text.len()));
+            self.push(&String::from_utf8_lossy(at.short_bytes()?), String::from_utf8_lossy(at.long_bytes()?));
         }
         Ok(())
     }
@@ -70,139 +63,7 @@ impl Header {
     fn decode_json(&mut self, bytes: &[u8]) -> Result<(), Malformed> {
         // Upstream too replaces what is not UTF-8, which C++ clients can send in a property.
         let text = str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Into::into);
-        let mut json = serde_json::Deserializer::from_str(&text);
-        (json.deserialize_map(Members(self)).and_then(|()| json.end()))
-            .map_err(|error| Malformed(format!("the JSON header is malformed: {error}")))
-    }
-}
-
-#[derive(serde::Deserialize)]
-#[serde(field_identifier, rename_all = "camelCase")]
-enum Member {
-    Code,
-    Language,
-    Version,
-    Opaque,
-    Flag,
-    Remark,
-    ExtFields,
-    #[serde(other)]
-    Unknown,
-}
-
-struct Members<'a>(&'a mut Header);
-
-impl<'de> Visitor<'de> for Members<'_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
-        let Self(header) = self;
-        let mut code = None;
-        while let Some(member) = map.next_key()? {
-            match member {
-                Member::Code => code = Some(map.next_value()?),
-                Member::Version => header.envelope.version = map.next_value()?,
-                Member::Opaque => header.envelope.opaque = map.next_value()?,
-                Member::Flag => header.envelope.flag = map.next_value()?,
-                Member::Remark => map.next_value_seed(Text(&mut header.remark))?,
-                Member::ExtFields => map.next_value_seed(Fields(header))?,
-                Member::Language => {
-                    let start = header.text.len();
-                    map.next_value_seed(Text(&mut header.text))?;
-                    header.envelope.language = Language::from_name(&header.text[start..]);
-                    header.text.truncate(start);
-                }
-                Member::Unknown => drop(map.next_value::<IgnoredAny>()?),
-            }
-        }
-        header.envelope.code = code.ok_or_else(|| Error::missing_field("code"))?;
-        Ok(())
-    }
-}
-
-struct Fields<'a>(&'a mut Header);
-
-impl<'de> DeserializeSeed<'de> for Fields<'_> {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
-        json.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Fields<'_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object of fields")
-    }
-
-    fn visit_unit<E>(self) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
-        let Header { text, ends, .. } = self.0;
-        while map.next_key_seed(Text(text))?.is_some() {
-            let key_end = text.len();
-            map.next_value_seed(Text(text))?;
-            ends.push((key_end, text.len()));
-        }
-        Ok(())
-    }
-}
-
-/// Appends any JSON scalar as text: C++ clients send some fields as numbers.
-struct Text<'a>(&'a mut String);
-
-impl Text<'_> {
-    fn push<E: Error>(self, value: impl fmt::Display) -> Result<(), E> {
-        write!(self.0, "{value}").map_err(E::custom)
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for Text<'_> {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
-        json.deserialize_any(self)
-    }
-}
-
-impl Visitor<'_> for Text<'_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a string, a number or a boolean")
-    }
-
-    fn visit_str<E>(self, value: &str) -> Result<(), E> {
-        self.0.push_str(value);
-        Ok(())
-    }
-
-    fn visit_unit<E>(self) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_bool<E: Error>(self, value: bool) -> Result<(), E> {
-        self.push(value)
-    }
-
-    fn visit_i64<E: Error>(self, value: i64) -> Result<(), E> {
-        self.push(value)
-    }
-
-    fn visit_u64<E: Error>(self, value: u64) -> Result<(), E> {
-        self.push(value)
-    }
-
-    fn visit_f64<E: Error>(self, value: f64) -> Result<(), E> {
-        self.push(value)
+        super::scan::read(&text, self).ok_or_else(|| Malformed("the JSON header is malformed".into()))
     }
 }
 

@@ -50,6 +50,7 @@ impl<'a> FrameWriter<'a> {
         Self { fields_start: out.len(), out, encoding, start }
     }
 
+    #[inline(always)]
     pub fn field(self, key: &str, value: &str) -> Self {
         match self.encoding {
             Encoding::Json => {
@@ -71,6 +72,7 @@ impl<'a> FrameWriter<'a> {
     }
 
     /// Go and C++ read a field only if it is a string, so numbers go as text.
+    #[inline(always)]
     pub fn number(self, key: &str, value: impl itoa::Integer) -> Self {
         self.field(key, itoa::Buffer::new().format(value))
     }
@@ -96,6 +98,14 @@ impl<'a> FrameWriter<'a> {
     }
 }
 
+#[inline(always)]
 fn quote(out: &mut Vec<u8>, text: &str) {
+    // Inlined, the check vanishes for the constant text that most of a reply is.
+    if text.bytes().fold(true, |is_plain, byte| is_plain & (byte >= b' ') & (byte != b'"') & (byte != b'\\'))
+    {
+        out.push(b'"');
+        out.extend_from_slice(text.as_bytes());
+        return out.push(b'"');
+    }
     serde_json::to_writer(out, text).expect("a vector takes any bytes");
 }

@@ -1,6 +1,7 @@
 //! A frame's header. Its fields share one buffer, so decoding into a used header allocates nothing.
 
 use std::fmt::{Display, Write};
+use std::ops::Range;
 use std::str::FromStr;
 
 use super::VERSION;
@@ -26,6 +27,7 @@ impl Language {
     ];
     /// The oldest clients know no later name than this one.
     pub const OTHER: Self = Self(7);
+    pub const GO: Self = Self(9);
     pub const RUST: Self = Self(12);
 
     pub fn from_name(name: &str) -> Self {
@@ -90,26 +92,21 @@ impl FieldError {
 pub struct Header {
     pub envelope: Envelope,
     pub remark: String,
-    /// Keys and values, end to end.
     pub(super) text: String,
-    /// Where each key and its value end in `text`.
-    pub(super) ends: Vec<(usize, usize)>,
+    /// Where each field's key and value are in `text`.
+    pub(super) spans: Vec<(Range<usize>, Range<usize>)>,
 }
 
 impl Header {
     pub fn push(&mut self, key: &str, value: impl Display) {
+        let start = self.text.len();
         self.text.push_str(key);
-        let key_end = self.text.len();
         write!(self.text, "{value}").expect("a string takes any text");
-        self.ends.push((key_end, self.text.len()));
+        self.spans.push((start..start + key.len(), start + key.len()..self.text.len()));
     }
 
     pub fn fields(&self) -> impl Iterator<Item = (&str, &str)> {
-        let mut start = 0;
-        self.ends.iter().map(move |&(key_end, end)| {
-            let key = &self.text[std::mem::replace(&mut start, end)..key_end];
-            (key, &self.text[key_end..end])
-        })
+        self.spans.iter().map(|(key, value)| (&self.text[key.clone()], &self.text[value.clone()]))
     }
 
     /// An empty value counts as none, since Go and C++ send one for each field that they leave unset.

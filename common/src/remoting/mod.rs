@@ -14,6 +14,7 @@ mod decode;
 mod encode;
 mod header;
 pub mod json;
+mod scan;
 
 pub use accept::accept_until;
 pub use codes::{pull_flag, request, response};

@@ -143,7 +143,7 @@ pub(super) fn group_connections(broker: &Broker, header: &Header) -> Answer {
         sub_version: subscription.version,
     });
     let connections = members.iter().map(|member| ConnectionData {
-        client_id: member.client_id.clone(),
+        client_id: member.client_id.to_string(),
         client_addr: member.address.to_string(),
         language: member.language.into(),
         version: member.version,

@@ -31,6 +31,8 @@ use super::send::{self, Stage};
 /// Requests that wait, most of them held pulls: one for each queue that a consumer reads.
 const MAX_PENDING: usize = 100_000;
 const MAX_PENDING_BYTES: usize = 32 << 20;
+/// While this many requests other than pulls wait, no more frames are handled: each may hold a large answer.
+const MAX_OWED: usize = 32;
 /// How long a connection that is ending may take to deliver what it owes.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 /// It then waits for the peer to close or fall silent: closing with bytes unread would discard our replies.
@@ -60,6 +62,7 @@ struct Connection<'a> {
     publishing: usize,
     /// The next frame is a send, and the broker has no room for it.
     needs_room: bool,
+    is_hanging_up: bool,
 }
 
 pub(super) async fn serve(
@@ -83,6 +86,7 @@ pub(super) async fn serve(
         owed: FuturesUnordered::new(),
         publishing: 0,
         needs_room: false,
+        is_hanging_up: false,
     };
     match connection.run(&mut stream, notices).await {
         Err(error) if error.kind() != io::ErrorKind::InvalidData => return,
@@ -110,6 +114,9 @@ impl<'a> Connection<'a> {
         let mut awaited = None;
         loop {
             self.handle_frames().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+            if self.is_hanging_up {
+                return Ok(());
+            }
             let was_full = self.outbox.is_full();
             if self.outbox.write_to(&output)? {
                 quiet_checks = 0;
@@ -130,11 +137,11 @@ impl<'a> Connection<'a> {
                     awaited = None;
                     self.settle(outcome);
                 }
-                Some(done) = self.owed.next() => self.finish(done)?,
+                Some(done) = self.owed.next() => self.finish(done),
                 Some(done) = self.pending.next(), if !is_full => {
-                    self.finish(done)?;
+                    self.finish(done);
                     while !self.outbox.is_full() && let Some(Some(done)) = self.pending.next().now_or_never() {
-                        self.finish(done)?;
+                        self.finish(done);
                     }
                 }
                 Some(Notice::MembersChanged { group }) = notices.recv(), if !is_full => {
@@ -143,7 +150,7 @@ impl<'a> Connection<'a> {
                 }
                 writable = output.writable(), if self.outbox.has_unsent() => writable?,
                 () = broker.room(), if self.needs_room => {}
-                read = self.inbox.read_from(&mut input), if !is_full && !self.needs_room => {
+                read = self.inbox.read_from(&mut input), if self.takes_frames() && !self.needs_room => {
                     if read? == 0 {
                         return Ok(());
                     }
@@ -152,7 +159,7 @@ impl<'a> Connection<'a> {
                 () = &mut idle_check => {
                     idle_check.as_mut().reset(Instant::now() + IDLE_LIMIT / 2);
                     // Waiting for our disk is not the peer's silence.
-                    quiet_checks += usize::from(!self.needs_room && awaited.is_none());
+                    quiet_checks += usize::from(!self.needs_room && awaited.is_none() && self.owed.is_empty());
                     if quiet_checks > 2 {
                         return Err(io::ErrorKind::TimedOut.into());
                     }
@@ -165,15 +172,22 @@ impl<'a> Connection<'a> {
     async fn drain(&mut self, stream: &mut TcpStream) -> io::Result<()> {
         self.closing.cancel();
         while let Some(done) = self.pending.next().await {
-            self.finish(done)?;
+            self.finish(done);
+            if self.outbox.is_full() {
+                self.flush(stream).await?;
+            }
         }
         while let Some(done) = self.owed.next().await {
-            self.finish(done)?;
+            self.finish(done);
         }
         while let Some(position) = self.outbox.awaited() {
             let outcome = self.client.session.broker().committed(position).await;
             self.settle(outcome);
         }
+        self.flush(stream).await
+    }
+
+    async fn flush(&mut self, stream: &mut TcpStream) -> io::Result<()> {
         let (_, output) = stream.split();
         while self.outbox.has_unsent() {
             output.writable().await?;
@@ -191,23 +205,26 @@ impl<'a> Connection<'a> {
         }
     }
 
-    fn finish(&mut self, done: Done) -> io::Result<()> {
+    fn finish(&mut self, done: Done) {
         match done {
             Done::Request(bytes, reply) => {
                 self.pending_bytes -= bytes;
                 reply.into_iter().for_each(|reply| self.outbox.push(reply));
             }
             Done::Routes => self.publishing -= 1,
-            Done::HangUp => return Err(io::ErrorKind::ConnectionAborted.into()),
+            Done::HangUp => self.is_hanging_up = true,
         }
-        Ok(())
+    }
+
+    fn takes_frames(&self) -> bool {
+        !self.outbox.is_full() && self.owed.len() < MAX_OWED
     }
 
     /// Handles the frames that are here, until one has to wait for room. Those before a malformed one count.
     fn handle_frames(&mut self) -> Result<(), Malformed> {
         self.needs_room = false;
         let mut result = Ok(true);
-        while result == Ok(true) && !self.outbox.is_full() {
+        while result == Ok(true) && self.takes_frames() {
             result = self.handle_frame();
         }
         self.sequence_sends();
@@ -278,6 +295,10 @@ impl<'a> Connection<'a> {
                 // Java 4.9 and C++ take any error here for "no offset", and would skip their backlog.
                 Err(refusal) if envelope.code == request::READ_OFFSET && refusal.is_passing() => Done::HangUp,
                 _ if envelope.is_one_way() => Done::Request(bytes, None),
+                // Go takes any reply to a send-back for success, and would drop the message. After none it retries.
+                Err(_) if envelope.code == request::SEND_BACK && envelope.language == Language::GO => {
+                    Done::Request(bytes, None)
+                }
                 outcome => Done::Request(
                     bytes,
                     Some(outcome.unwrap_or_else(Refusal::into_command).answering(envelope)),
@@ -287,8 +308,7 @@ impl<'a> Connection<'a> {
         .boxed();
         self.pending_bytes += bytes;
         match (&mut answer).now_or_never() {
-            Some(Done::HangUp) => self.owed.push(std::future::ready(Done::HangUp).boxed()),
-            Some(done) => self.finish(done).expect("only a hang-up fails"),
+            Some(done) => self.finish(done),
             None if is_pull => {
                 // Java 4.9 waits out a pull's 30 seconds if its connection merely closes.
                 let cut_short = move || {

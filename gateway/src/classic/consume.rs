@@ -1,5 +1,6 @@
 //! What a consumer asks: to join and leave, to pull, and to read and commit its offsets.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use apogee_broker::{
@@ -68,6 +69,7 @@ pub(super) async fn heartbeat(client: &Client, command: &Command) -> Answer {
     if client_id.is_empty() {
         return Err(FieldError::Missing("clientID").into());
     }
+    let client_id: Arc<str> = client_id.into();
     let subscription = |data: SubscriptionData| {
         (data.topic, Subscription::new(data.expression_type, data.sub_string, data.sub_version))
     };

@@ -9,6 +9,10 @@ use futures_util::FutureExt;
 use super::refusal::Refusal;
 use super::{admin, consume, query};
 
+/// These bodies are JSON, which takes many times its size once it is read.
+const MAX_BODY_BYTES: usize = 4 << 20;
+const MAX_BODY_OBJECTS: usize = 50_000;
+
 /// The other end of a connection.
 pub(super) struct Client {
     pub session: Session,
@@ -33,6 +37,11 @@ pub(super) async fn answer(client: &Client, command: &Command) -> Answer {
 
 async fn answer_rare(client: &Client, command: &Command) -> Answer {
     let (broker, Command { header, body }) = (client.session.broker(), command);
+    if body.len() > MAX_BODY_BYTES || body.iter().filter(|byte| **byte == b'{').count() > MAX_BODY_OBJECTS {
+        return Err(Refusal::invalid(format_args!(
+            "the request's body exceeds the limit of {MAX_BODY_BYTES} bytes or {MAX_BODY_OBJECTS} objects"
+        )));
+    }
     match command.code() {
         request::HEARTBEAT => consume::heartbeat(client, command).await,
         request::LEAVE => consume::leave(broker, header),
@@ -61,6 +70,6 @@ async fn answer_rare(client: &Client, command: &Command) -> Answer {
         request::GROUP_CONNECTIONS => admin::group_connections(broker, header),
         request::RESET_OFFSETS => admin::reset_offsets(broker, header).await,
 
-        code => Ok(Command::unsupported(code)),
+        code => Err(Refusal::new(response::UNSUPPORTED, Command::unsupported(code).header.remark)),
     }
 }
