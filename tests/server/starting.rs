@@ -77,7 +77,7 @@ fn a_mistake_names_its_line_or_its_flag() {
         ("b.toml", "# note\n\nretenion = \"1h\"", "line 3: `retenion`: there is no such setting"),
         ("c.toml", "name = \"a\"\nflush = async", "line 2"),
         ("d.conf", "a=1\nmaxMessageSize=1GB", "line 2: `maxMessageSize`: \"1GB\" is over the most allowed"),
-        ("e.conf", "a\0=\01\0", "not UTF-8"),
+        ("e.conf", "a\0=\x001\0", "not UTF-8"),
     ] {
         fs::write(folder.path().join(name), text).unwrap();
         let said = refusal(folder.path(), |command| command.arg("-c").arg(folder.path().join(name)));

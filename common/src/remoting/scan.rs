@@ -34,7 +34,7 @@ pub(super) fn read(json: &str, header: &mut Header) -> Option<()> {
                 })?,
                 _ => scanner.value().filter(Range::is_empty).map(drop)?,
             },
-            _ => drop(scanner.value()?),
+            _ => _ = scanner.value()?,
         }
         Some(())
     })?;
