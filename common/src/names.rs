@@ -4,6 +4,8 @@
 pub const AUTO_CREATE_TOPIC: &str = "TBW102";
 /// The group that tools read as. It is never stored, and commits nothing.
 pub const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
+/// Where clients that have tracing on send their traces.
+pub const TRACE_TOPIC: &str = "RMQ_SYS_TRACE_TOPIC";
 pub const RETRY_PREFIX: &str = "%RETRY%";
 pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
 
@@ -42,6 +44,15 @@ pub fn check_node(what: &'static str, name: &str) -> Result<(), NameError> {
 
 pub fn retry_topic(group: &str) -> String {
     format!("{RETRY_PREFIX}{group}")
+}
+
+pub fn dead_letter_topic(group: &str) -> String {
+    format!("{DEAD_LETTER_PREFIX}{group}")
+}
+
+/// Where a cluster's consumers send their replies to requests.
+pub fn reply_topic(cluster: &str) -> String {
+    format!("{cluster}_REPLY_TOPIC")
 }
 
 /// Whether this is a group's retry or dead-letter topic.

@@ -5,6 +5,20 @@ pub const TAG: &str = "TAGS";
 /// Holds the message's keys, separated by spaces.
 pub const KEYS: &str = "KEYS";
 pub const CLUSTER: &str = "CLUSTER";
+/// `true` makes a send a half message. A committed message keeps it.
+pub const TRANSACTIONAL: &str = "TRAN_MSG";
+pub const PRODUCER_GROUP: &str = "PGROUP";
+pub const CHECK_IMMUNITY_SECONDS: &str = "CHECK_IMMUNITY_TIME_IN_SECONDS";
+pub const CHECKS: &str = "TRANSACTION_CHECK_TIMES";
+/// Of these four, the first that is set counts.
+pub const DELAY_LEVEL: &str = "DELAY";
+pub const DELAY_SECONDS: &str = "TIMER_DELAY_SEC";
+pub const DELAY_MS: &str = "TIMER_DELAY_MS";
+pub const DELIVER_AT_MS: &str = "TIMER_DELIVER_MS";
+/// On a retry or a dead letter: the topic that it was sent to, and its first offset id.
+pub const ORIGINAL_TOPIC: &str = "RETRY_TOPIC";
+pub const ORIGINAL_ID: &str = "ORIGIN_MESSAGE_ID";
+pub const LAST_ERROR: &str = "LAST_ERROR";
 
 /// The length is written as a signed 16-bit number.
 pub const MAX_BYTES: usize = i16::MAX as usize;

@@ -23,6 +23,8 @@ pub mod system_flag {
     pub const COMPRESSED: i32 = 0x1;
     pub const TRANSACTION: i32 = 0xC;
     pub const PREPARED: i32 = 0x4;
+    pub const COMMITTED: i32 = 0x8;
+    pub const ROLLED_BACK: i32 = 0xC;
     pub const BORN_HOST_V6: i32 = 0x10;
     pub const STORE_HOST_V6: i32 = 0x20;
     /// Two bits that mark a batch stored as one record, which only Java 5 reads.

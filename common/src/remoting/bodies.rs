@@ -74,6 +74,31 @@ pub struct Heartbeat {
     pub client_id: String,
     #[serde(deserialize_with = "or_default")]
     pub consumer_data_set: Vec<ConsumerData>,
+    #[serde(deserialize_with = "or_default")]
+    pub producer_data_set: Vec<ProducerData>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ProducerData {
+    pub group_name: String,
+}
+
+/// Asks to lock queues, or to unlock them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct LockRequest {
+    pub consumer_group: String,
+    pub client_id: String,
+    #[serde(deserialize_with = "or_default")]
+    pub mq_set: Vec<MessageQueue>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LocksGranted {
+    #[serde(rename = "lockOKMQSet", deserialize_with = "or_default")]
+    pub queues: Vec<MessageQueue>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -16,9 +16,14 @@ pub mod request {
     pub const HEARTBEAT: i32 = 34;
     pub const LEAVE: i32 = 35;
     pub const SEND_BACK: i32 = 36;
+    pub const END_TRANSACTION: i32 = 37;
     pub const GROUP_MEMBERS: i32 = 38;
     /// From broker to client.
+    pub const CHECK_TRANSACTION: i32 = 39;
+    /// From broker to client.
     pub const REBALANCE: i32 = 40;
+    pub const LOCK: i32 = 41;
+    pub const UNLOCK: i32 = 42;
     pub const CHECK_FILTER: i32 = 46;
     pub const DELETE_SETTING: i32 = 102;
     pub const ROUTE: i32 = 105;
@@ -36,11 +41,21 @@ pub mod request {
     pub const TOPIC_GROUPS: i32 = 300;
     pub const SEND_SHORT: i32 = 310;
     pub const SEND_BATCH: i32 = 320;
+    pub const REPLY: i32 = 324;
+    pub const REPLY_SHORT: i32 = 325;
+    /// From broker to client.
+    pub const PUSH_REPLY: i32 = 326;
     pub const READ_TOPIC: i32 = 351;
     pub const READ_GROUP: i32 = 352;
     pub const LITE_PULL: i32 = 361;
+    pub const RECALL: i32 = 370;
     /// Ours: a broker's [`Report`](crate::cluster::Report) to a nameserver.
     pub const REPORT: i32 = 30001;
+    /// Ours, like those below: see `docs/protocol.md`.
+    pub const LIST_HELD: i32 = 30010;
+    pub const SETTLE_HELD: i32 = 30011;
+    pub const CANCEL_BY_KEY: i32 = 30012;
+    pub const DIAGNOSE: i32 = 30013;
 }
 
 pub mod response {
@@ -62,6 +77,10 @@ pub mod response {
     pub const NO_GROUP: i32 = 26;
     pub const INVALID_PARAMETER: i32 = 29;
     pub const GROUP_OFFLINE: i32 = 206;
+    /// A recall names no timer that is still waiting.
+    pub const CANNOT_RECALL: i32 = 604;
+    /// Ours: what the request would settle is settled the other way.
+    pub const SETTLED_OTHERWISE: i32 = 605;
 }
 
 /// Bits of a pull's `sysFlag`.

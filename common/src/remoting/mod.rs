@@ -12,6 +12,7 @@ mod connection;
 mod convert;
 mod decode;
 mod encode;
+pub mod extensions;
 mod header;
 pub mod json;
 mod scan;

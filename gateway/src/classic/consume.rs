@@ -65,7 +65,7 @@ pub(super) async fn pull(client: &Client, header: &Header) -> Answer {
 
 /// The reply does not offer short heartbeats, so clients keep sending their subscriptions.
 pub(super) async fn heartbeat(client: &Client, command: &Command) -> Answer {
-    let Heartbeat { client_id, consumer_data_set } = json::from_slice(&command.body)?;
+    let Heartbeat { client_id, consumer_data_set, .. } = json::from_slice(&command.body)?;
     if client_id.is_empty() {
         return Err(FieldError::Missing("clientID").into());
     }
