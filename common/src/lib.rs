@@ -9,6 +9,7 @@ mod ids;
 pub mod message_id;
 pub mod names;
 pub mod properties;
+pub mod recall;
 pub mod record;
 pub mod remoting;
 
