@@ -1,5 +1,7 @@
 //! What an operator chooses about a broker, and the limits that nobody does.
 
+use std::time::Duration;
+
 use apogee_common::remoting::MAX_FRAME_BYTES;
 
 /// Per topic. A topic's statistics, with a line for each queue, still fit in a frame.
@@ -22,6 +24,23 @@ pub struct Config {
     pub auto_create_groups: bool,
     /// The most queues that a topic gets when it is created on first use. Its producer may ask for fewer.
     pub default_queues: u32,
+    /// Level 1 comes first. There is at least one.
+    pub delay_levels: Vec<Duration>,
+    /// How far ahead a client may set a time. The levels are the operator's own, and may be longer.
+    pub max_delay: Duration,
+    pub recall: bool,
+    /// From a half message to its first check, unless it asks for another time.
+    pub transaction_timeout: Duration,
+    pub transaction_check_interval: Duration,
+    pub transaction_max_checks: u32,
+    pub sql_filters: bool,
+    /// For topics whose attributes do not say.
+    pub deduplicate_sends: bool,
+    pub dead_letter_retention: Duration,
+    pub max_timers_per_topic: u64,
+    /// Counts the pending, the parked and the conflicting.
+    pub max_transactions_per_group: u64,
+    pub max_dead_letters_per_group: u64,
 }
 
 impl Config {
@@ -39,6 +58,20 @@ impl Default for Config {
             auto_create_topics: true,
             auto_create_groups: true,
             default_queues: 8,
+            delay_levels: [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200]
+                .map(Duration::from_secs)
+                .into(),
+            max_delay: Duration::from_hours(400 * 24),
+            recall: true,
+            transaction_timeout: Duration::from_secs(6),
+            transaction_check_interval: Duration::from_secs(30),
+            transaction_max_checks: 15,
+            sql_filters: true,
+            deduplicate_sends: false,
+            dead_letter_retention: Duration::from_hours(30 * 24),
+            max_timers_per_topic: 50_000_000,
+            max_transactions_per_group: 1_000_000,
+            max_dead_letters_per_group: 1_000_000,
         }
     }
 }
