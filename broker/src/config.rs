@@ -58,9 +58,11 @@ impl Default for Config {
             auto_create_topics: true,
             auto_create_groups: true,
             default_queues: 8,
-            delay_levels: [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200]
-                .map(Duration::from_secs)
-                .into(),
+            delay_levels: [
+                1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200,
+            ]
+            .map(Duration::from_secs)
+            .into(),
             max_delay: Duration::from_hours(400 * 24),
             recall: true,
             transaction_timeout: Duration::from_secs(6),

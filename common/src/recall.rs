@@ -23,7 +23,9 @@ pub struct RecallHandle {
 impl RecallHandle {
     pub fn parse(handle: &str) -> Option<Self> {
         let text = String::from_utf8(URL_SAFE.decode(handle).ok()?).ok()?;
-        let ["v1", topic, broker, due, rest] = text.splitn(5, ' ').collect::<Vec<_>>()[..] else { return None };
+        let ["v1", topic, broker, due, rest] = text.splitn(5, ' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
         let (unique_id, position) = match rest.rsplit_once(' ') {
             Some((unique_id, position)) => (unique_id, Some(LogPosition(position.parse().ok()?))),
             None => (rest, None),
@@ -49,7 +51,8 @@ mod tests {
     #[test]
     fn a_handle_is_pinned_and_its_id_may_hold_spaces() {
         let (topic, broker, unique_id) = ("t".into(), "b".into(), "my id".into());
-        let handle = RecallHandle { topic, broker, due: Timestamp(5), unique_id, position: Some(LogPosition(7)) };
+        let handle =
+            RecallHandle { topic, broker, due: Timestamp(5), unique_id, position: Some(LogPosition(7)) };
         assert_eq!(handle.to_string(), "djEgdCBiIDUgbXkgaWQgNw==");
         assert_eq!(RecallHandle::parse(&handle.to_string()), Some(handle));
         assert_eq!(RecallHandle::parse("djEgdCBi"), None);
