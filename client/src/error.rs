@@ -90,13 +90,36 @@ pub enum Error {
         group: String,
     },
     /// No broker confirmed a send. The message may be stored all the same, so a resend can make two.
-    #[error("the send was not confirmed within {timeout:?}, and may or may not be stored: {reason}")]
+    #[error("the send was not confirmed, and may or may not be stored: {reason}")]
     #[non_exhaustive]
     Unconfirmed {
         /// The producer's timeout.
         timeout: Duration,
         /// The last thing that went wrong.
         reason: String,
+    },
+    /// A timer cannot be recalled: it is due or delivered, or the broker does not know it.
+    #[error("it is too late to recall the timer, so expect its delivery: {reason}")]
+    #[non_exhaustive]
+    TooLate {
+        /// The broker's words.
+        reason: String,
+    },
+    /// A check or an operator has already settled it the other way, and that outcome stands.
+    #[error("the opposite outcome stands: {reason}")]
+    #[non_exhaustive]
+    SettledOtherwise {
+        /// The broker's words.
+        reason: String,
+    },
+    /// A request was stored, but no reply came in time. A consumer may still get the request.
+    #[error("no reply came within {timeout:?}; check that a consumer of `{topic}` is running, and replies")]
+    #[non_exhaustive]
+    NoReply {
+        /// The request's topic.
+        topic: String,
+        /// The request's timeout.
+        timeout: Duration,
     },
     /// A queue cannot be read from this offset. A consumer keeps trying it, and reads its other queues.
     #[error("cannot read offset {offset} of queue {queue} of `{topic}`: {reason}")]

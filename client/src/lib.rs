@@ -59,7 +59,7 @@ pub use client::{Client, ClientBuilder, connect};
 pub use consumer::{Consumer, ConsumerBuilder, Delivery};
 pub use error::{Error, Result};
 pub use message::Message;
-pub use producer::{Producer, ProducerBuilder, Receipt, Sending};
+pub use producer::{Producer, ProducerBuilder, Receipt, Reply, Request, Sending, Transaction, Verdict};
 pub use pull::Start;
 pub use route::Queue;
 pub use stored::StoredMessage;

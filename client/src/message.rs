@@ -1,11 +1,14 @@
 //! A message on its way out, and the rules that it must meet.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use apogee_common::properties;
-use apogee_common::remoting::{MAX_FRAME_BYTES, MAX_HEADER_BYTES};
+use apogee_common::remoting::{MAX_FRAME_BYTES, MAX_HEADER_BYTES, extensions};
 use bytes::Bytes;
 
+use crate::stored::MAX_TIME;
 use crate::{Error, Result};
 
 /// What a frame can carry. A broker's own limit is lower: 4 MiB by default.
@@ -17,32 +20,43 @@ const SYSTEM_PROPERTIES: &[&str] = &[
     properties::TAG,
     properties::KEYS,
     properties::CLUSTER,
-    "DELAY",
+    properties::TRANSACTIONAL,
+    properties::PRODUCER_GROUP,
+    properties::CHECKS,
+    properties::DELAY_LEVEL,
+    properties::DELAY_SECONDS,
+    properties::DELAY_MS,
+    properties::DELIVER_AT_MS,
+    properties::ORIGINAL_TOPIC,
+    properties::ORIGINAL_ID,
+    properties::LAST_ERROR,
+    properties::CORRELATION_ID,
+    properties::REPLY_TO,
+    properties::REQUEST_TIMEOUT_MS,
+    properties::MESSAGE_TYPE,
+    extensions::HELD_STATE,
+    extensions::HELD_DUE,
     "INNER_MULTI_DISPATCH",
     "INNER_MULTI_QUEUE_OFFSET",
     "MAX_OFFSET",
     "MAX_RECONSUME_TIMES",
     "MIN_OFFSET",
     "MSG_REGION",
-    "ORIGIN_MESSAGE_ID",
-    "PGROUP",
     "POP_CK",
+    "PUSH_REPLY_TIME",
     "REAL_QID",
     "REAL_TOPIC",
     "RECONSUME_TIME",
-    "RETRY_TOPIC",
     "TIMER_DELAY_LEVEL",
-    "TIMER_DELAY_MS",
-    "TIMER_DELAY_SEC",
-    "TIMER_DELIVER_MS",
     "TIMER_DEL_UNIQKEY",
     "TIMER_DEQUEUE_MS",
     "TIMER_ENQUEUE_MS",
     "TIMER_OUT_MS",
     "TIMER_ROLL_TIMES",
     "TRACE_ON",
-    "TRAN_MSG",
+    "TRAN_PREPARED_QUEUE_OFFSET",
     "WAIT",
+    "__transactionId__",
 ];
 
 pub(crate) fn is_system_property(name: &str) -> bool {
@@ -61,12 +75,46 @@ pub struct Message {
     pub(crate) keys: Vec<String>,
     tag: Option<String>,
     properties: BTreeMap<String, String>,
+    due: Option<Due>,
+    /// System properties that the SDK has set.
+    marks: Vec<(&'static str, String)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Due {
+    After(Duration),
+    At(SystemTime),
+    Level(u32),
+}
+
+impl Due {
+    fn property(self) -> Result<(&'static str, u128)> {
+        // Rounded up, so as never to be early. Capped, as Apache RocketMQ delivers at once when its sum overflows.
+        let millis = |span: Duration| span.as_nanos().div_ceil(1_000_000).min(MAX_TIME.0.into());
+        match self {
+            Self::After(delay) => Ok((properties::DELAY_MS, millis(delay))),
+            Self::At(time) => {
+                Ok((properties::DELIVER_AT_MS, millis(time.duration_since(UNIX_EPOCH).unwrap_or_default())))
+            }
+            Self::Level(0) => {
+                Err(Error::invalid("delay levels count from 1; leave the level out for no delay"))
+            }
+            Self::Level(level) => Ok((properties::DELAY_LEVEL, level.min(i32::MAX as u32).into())),
+        }
+    }
 }
 
 impl Message {
     /// A message with this body, which must not be empty.
     pub fn new(body: impl Into<Bytes>) -> Self {
-        Self { body: body.into(), keys: Vec::new(), tag: None, properties: BTreeMap::new() }
+        Self {
+            body: body.into(),
+            keys: Vec::new(),
+            tag: None,
+            properties: BTreeMap::new(),
+            due: None,
+            marks: Vec::new(),
+        }
     }
 
     /// Adds a key, by which the message can be looked up. It must hold no space.
@@ -88,6 +136,35 @@ impl Message {
         self
     }
 
+    /// Makes it a timer, which is delivered this long after the broker stores it.
+    ///
+    /// Until then it can be [recalled](crate::Producer::recall), or [cancelled](crate::Producer::cancel) by a
+    /// key. Of this, [`deliver_at`](Self::deliver_at) and [`delay_level`](Self::delay_level), the last call counts.
+    pub fn delay(self, delay: Duration) -> Self {
+        Self { due: Some(Due::After(delay)), ..self }
+    }
+
+    /// Makes it a timer, which is delivered when the broker's clock reaches `time`, or at once if it has.
+    pub fn deliver_at(self, time: SystemTime) -> Self {
+        Self { due: Some(Due::At(time)), ..self }
+    }
+
+    /// Makes it a timer with one of the broker's fixed delays: by default from 1, a second, to 18, two hours.
+    /// A higher level counts as the highest.
+    pub fn delay_level(self, level: u32) -> Self {
+        Self { due: Some(Due::Level(level)), ..self }
+    }
+
+    pub(crate) fn is_timer(&self) -> bool {
+        self.due.is_some()
+    }
+
+    /// Sets a system property.
+    pub(crate) fn mark(mut self, name: &'static str, value: impl Display) -> Self {
+        self.marks.push((name, value.to_string()));
+        self
+    }
+
     /// Checks the whole message, and returns its properties as they go on the wire.
     pub(crate) fn encode_properties(&self, id: &str) -> Result<Vec<u8>> {
         if self.body.is_empty() {
@@ -102,14 +179,7 @@ impl Message {
             check_tag(tag)?;
             properties::push(&mut encoded, properties::TAG, tag);
         }
-        for key in &self.keys {
-            check_text("key", key)?;
-            if key.contains(' ') {
-                return Err(Error::invalid(format_args!(
-                    "the key {key:?} holds a space, which RocketMQ reads as two keys; use another character"
-                )));
-            }
-        }
+        self.keys.iter().try_for_each(|key| check_key(key))?;
         if !self.keys.is_empty() {
             properties::push(&mut encoded, properties::KEYS, self.keys.join(" "));
         }
@@ -123,6 +193,10 @@ impl Message {
             }
             properties::push(&mut encoded, name, value);
         }
+        if let Some((name, value)) = self.due.map(Due::property).transpose()? {
+            properties::push(&mut encoded, name, value.to_string());
+        }
+        self.marks.iter().for_each(|(name, value)| properties::push(&mut encoded, name, value));
         check_size("tag, keys and properties", encoded.len(), properties::MAX_BYTES)?;
         Ok(encoded)
     }
@@ -137,6 +211,16 @@ pub(crate) fn check_tag(tag: &str) -> Result<()> {
         )));
     }
     Ok(())
+}
+
+pub(crate) fn check_key(key: &str) -> Result<()> {
+    check_text("key", key)?;
+    if key.contains(' ') {
+        return Err(Error::invalid(format_args!(
+            "the key {key:?} holds a space, which RocketMQ reads as two keys; use another character"
+        )));
+    }
+    check_size("key", key.len(), properties::MAX_BYTES)
 }
 
 fn check_text(what: &str, text: &str) -> Result<()> {
@@ -192,10 +276,26 @@ mod tests {
             (message().property("a", "x\u{2}DELAY\u{1}3"), "separators"),
             (message().property("a", ""), "is empty"),
             (message().property("DELAY", "3"), "system property"),
+            (message().delay_level(0), "count from 1"),
             (message().property("a", "x".repeat(properties::MAX_BYTES)), "limit of 32767"),
         ] {
             let error = bad.encode_properties("id").unwrap_err().to_string();
             assert!(error.contains(reason), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_last_due_time_counts_rounded_up_and_within_what_java_parses() {
+        let message = || Message::new("body").delay_level(3);
+        for (timer, expected) in [
+            (message().delay(Duration::from_micros(1001)), "TIMER_DELAY_MS\u{1}2"),
+            (message().delay(Duration::MAX), "TIMER_DELAY_MS\u{1}253402300799999"),
+            (message().deliver_at(UNIX_EPOCH + Duration::from_nanos(1)), "TIMER_DELIVER_MS\u{1}1"),
+            (message().deliver_at(UNIX_EPOCH - Duration::from_secs(1)), "TIMER_DELIVER_MS\u{1}0"),
+            (message().delay_level(u32::MAX), "DELAY\u{1}2147483647"),
+        ] {
+            let encoded = String::from_utf8(timer.encode_properties("id").unwrap()).unwrap();
+            assert_eq!(encoded, format!("UNIQ_KEY\u{1}id\u{2}{expected}\u{2}"));
         }
     }
 }

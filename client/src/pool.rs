@@ -23,6 +23,16 @@ pub(crate) struct Pool {
     /// Woken when a broker says that a group's members have changed.
     pub rebalance: Arc<Notify>,
     slots: Mutex<HashMap<String, Arc<Slot>>>,
+    caller: Option<Arc<dyn Caller>>,
+}
+
+/// A client that brokers know by its connections, and make requests of.
+pub(crate) trait Caller: Send + Sync {
+    /// Goes first on each connection, which is used only once this has succeeded.
+    fn heartbeat(&self) -> Command;
+
+    /// `None` if the request is not one that it takes.
+    fn answer(&self, address: &str, request: &Command) -> Option<Command>;
 }
 
 /// A response, with the address that its errors name.
@@ -33,7 +43,11 @@ pub(crate) struct Reply {
 
 impl Pool {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, rebalance: Arc::default(), slots: Mutex::default() }
+        Self { timeout, rebalance: Arc::default(), slots: Mutex::default(), caller: None }
+    }
+
+    pub fn of(caller: Arc<dyn Caller>, timeout: Duration) -> Self {
+        Self { caller: Some(caller), ..Self::new(timeout) }
     }
 
     /// Any code but success is an error.
@@ -53,9 +67,22 @@ impl Pool {
             let connection = self.connection(address).await?;
             connection.call(request, limit).await.map_err(|error| unreachable(address, error))
         };
-        let timed_out = |_| unreachable(address, CallError::TimedOut { address: address.into(), limit });
-        let command = tokio::time::timeout(limit, calling).await.map_err(timed_out)??;
-        Ok(Reply { address: address.into(), command })
+        Ok(Reply { address: address.into(), command: within(address, limit, calling).await? })
+    }
+
+    /// Connects ahead of a call. Unlike the call's, its failure shows that the request never left.
+    pub async fn open(&self, address: &str, limit: Duration) -> Result<Arc<Connection>> {
+        within(address, limit, self.connection(address)).await
+    }
+
+    /// Gives up on a connection that seems open, so that the next call makes another.
+    pub fn discard(&self, address: &str) {
+        self.slots.lock().remove(address);
+    }
+
+    /// Closes each connection, as soon as its calls have ended.
+    pub fn disconnect(&self) {
+        self.slots.lock().clear();
     }
 
     async fn connection(&self, address: &str) -> Result<Arc<Connection>> {
@@ -64,23 +91,35 @@ impl Pool {
         if let Some(open) = slot.as_ref().filter(|connection| !connection.is_closed()) {
             return Ok(open.clone());
         }
-        let rebalance = self.rebalance.clone();
+        let (rebalance, caller, peer) = (self.rebalance.clone(), self.caller.clone(), address.to_owned());
         let on_request = move |command: &Command| match command.code() {
             request::REBALANCE => {
                 rebalance.notify_one();
                 Command::response(response::SUCCESS)
             }
-            code => Command::response(response::UNSUPPORTED)
-                .remark(format_args!("the Rust SDK does not answer request {code}")),
+            code => caller.as_ref().and_then(|caller| caller.answer(&peer, command)).unwrap_or_else(|| {
+                Command::response(response::UNSUPPORTED)
+                    .remark(format_args!("the Rust SDK does not answer request {code}"))
+            }),
         };
         let opened = Connection::open(address, CONNECT_TIMEOUT, on_request).await;
         let opened = opened.map_err(|error| unreachable(address, error))?;
+        if let Some(caller) = &self.caller {
+            let answer = opened.call(caller.heartbeat(), self.timeout).await;
+            let command = answer.map_err(|error| unreachable(address, error))?;
+            Reply { address: address.into(), command }.success()?;
+        }
         if slot.is_some() {
             // The broker forgot this client's membership with the old connection.
             self.rebalance.notify_one();
         }
         Ok(slot.insert(Arc::new(opened)).clone())
     }
+}
+
+async fn within<T>(address: &str, limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let timed_out = |_| unreachable(address, CallError::TimedOut { address: address.into(), limit });
+    tokio::time::timeout(limit, work).await.map_err(timed_out)?
 }
 
 fn unreachable(address: &str, error: CallError) -> Error {

@@ -31,6 +31,11 @@ impl Queue {
     pub fn id(&self) -> u32 {
         self.id
     }
+
+    /// Queue `id` of the same broker.
+    pub(crate) fn sibling(&self, id: u32) -> Self {
+        Self { broker: self.broker.clone(), id }
+    }
 }
 
 impl fmt::Display for Queue {

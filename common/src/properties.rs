@@ -19,6 +19,12 @@ pub const DELIVER_AT_MS: &str = "TIMER_DELIVER_MS";
 pub const ORIGINAL_TOPIC: &str = "RETRY_TOPIC";
 pub const ORIGINAL_ID: &str = "ORIGIN_MESSAGE_ID";
 pub const LAST_ERROR: &str = "LAST_ERROR";
+/// On a request and its reply: which request it is, which client waits, and for how many milliseconds.
+pub const CORRELATION_ID: &str = "CORRELATION_ID";
+pub const REPLY_TO: &str = "REPLY_TO_CLIENT";
+pub const REQUEST_TIMEOUT_MS: &str = "TTL";
+/// `reply` on a reply.
+pub const MESSAGE_TYPE: &str = "MSG_TYPE";
 
 /// The length is written as a signed 16-bit number.
 pub const MAX_BYTES: usize = i16::MAX as usize;

@@ -1,36 +1,43 @@
 //! A producer's task: it sends the batches that the lanes make, and decides what follows a failure.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use apogee_common::catalog::{Permission, Queues};
-use apogee_common::names;
 use apogee_common::remoting::response;
 use futures_util::StreamExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 use tokio_util::sync::DropGuard;
 
-use super::ProducerBuilder;
-use super::batch::{Batch, NEW_TOPIC_QUEUES, Outgoing};
+use super::batch::{Batch, Outgoing};
+use super::brokers::Brokers;
 use super::lanes::Lanes;
 use super::line::Line;
 use crate::pool::Reply;
-use crate::route::{Route, java_hash};
-use crate::{Client, Error, Result, backoff};
+use crate::route::Route;
+use crate::{Error, Result, backoff};
 
-const ROUTE_REFRESH: Duration = Duration::from_secs(10);
+pub(super) const ROUTE_REFRESH: Duration = Duration::from_secs(10);
 /// A refusal that another broker or a fresh route may lift is tried this often, over a second or two.
 const MAX_REFUSALS: u32 = 6;
 /// Apache RocketMQ's codes for a message that is written, but not flushed or not replicated.
 const NOT_DURABLE: std::ops::RangeInclusive<i32> = 10..=12;
 
+/// One request of a batch, and how it went.
+struct Attempt {
+    batch: Batch,
+    outcome: Result<Reply>,
+    /// False if it failed for want of a connection.
+    has_left: bool,
+}
+
 pub(super) struct Dispatcher {
-    options: ProducerBuilder,
+    brokers: Arc<Brokers>,
     line: Arc<Line>,
     lanes: Lanes,
-    out: FuturesUnordered<BoxFuture<'static, (Batch, Result<Reply>)>>,
+    out: FuturesUnordered<BoxFuture<'static, Vec<Attempt>>>,
     /// At most one.
     lookups: FuturesUnordered<BoxFuture<'static, Result<Route>>>,
     /// Since the last success.
@@ -38,11 +45,11 @@ pub(super) struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub async fn new(options: ProducerBuilder, line: Arc<Line>) -> Result<Self> {
-        let route = find_route(options.client.clone(), options.topic.clone()).await?;
+    pub async fn new(brokers: Arc<Brokers>, line: Arc<Line>) -> Result<Self> {
+        let route = brokers.writable_route().await?;
         let lanes = Lanes::new(route, fastrand::usize(..));
         Ok(Self {
-            options,
+            brokers,
             line,
             lanes,
             out: Default::default(),
@@ -61,7 +68,7 @@ impl Dispatcher {
                 return;
             }
             tokio::select! {
-                Some((batch, outcome)) = self.out.next() => self.settle(batch, outcome),
+                Some(attempts) = self.out.next() => self.settle(attempts),
                 // Without a new route the old one serves: brokers outlive their nameservers.
                 Some(route) = self.lookups.next() => route.into_iter().for_each(|route| self.lanes.reroute(route)),
                 _ = refresh.tick() => self.look_up_route(),
@@ -91,34 +98,50 @@ impl Dispatcher {
     }
 
     fn send(&mut self, batch: Batch, address: Arc<str>, deadline: Instant) {
-        let (pool, request) = (self.options.client.brokers.clone(), batch.request(&self.options.topic));
+        let brokers = self.brokers.clone();
         self.out.push(Box::pin(async move {
             let left = || deadline.saturating_duration_since(Instant::now());
             if let Some(earlier) = batch.messages[0].failures.checked_sub(1) {
                 sleep(backoff::pause(earlier).min(left() / 2)).await;
             }
+            let shared = &*brokers.client.brokers;
             // Whole milliseconds, for the sake of the error's text.
-            let limit = pool.timeout.min(Duration::from_millis(left().as_millis() as u64 + 1));
-            let outcome = pool.call(&address, request, limit).await.and_then(Reply::success);
-            (batch, outcome)
+            let limit =
+                |left: Duration| shared.timeout.min(Duration::from_millis(left.as_millis() as u64 + 1));
+            // Once for all its requests, so that a broker that is down is not dialled for each.
+            let reached = shared.open(&address, limit(left())).await;
+            let attempt = async |batch: Batch| {
+                let pool = batch.messages[0].purpose.presence().map_or(shared, |presence| &presence.pool);
+                let mut has_left = false;
+                let outcome = async {
+                    reached.as_ref().map_err(Error::clone)?;
+                    pool.open(&address, limit(left())).await?;
+                    has_left = true;
+                    pool.call(&address, batch.request(&brokers.topic), limit(left())).await?.success()
+                };
+                Attempt { outcome: outcome.await, batch, has_left }
+            };
+            join_all(batch.split().into_iter().map(attempt)).await
         }));
     }
 
-    fn settle(&mut self, batch: Batch, outcome: Result<Reply>) {
-        let (queue, was_keyed) = (batch.queue.clone(), batch.is_keyed());
-        let again = match outcome {
-            Ok(reply) => {
-                self.last_failure = None;
-                batch.confirm(&reply);
-                Vec::new()
+    fn settle(&mut self, attempts: Vec<Attempt>) {
+        let (queue, was_keyed) = (attempts[0].batch.queue.clone(), attempts[0].batch.is_keyed());
+        let mut again = Vec::new();
+        for Attempt { batch, outcome, has_left } in attempts {
+            match outcome {
+                Ok(reply) => {
+                    self.last_failure = None;
+                    batch.confirm(&reply);
+                }
+                Err(error) => again.extend(self.fail(batch, error, has_left)),
             }
-            Err(error) => self.fail(batch, error),
-        };
+        }
         self.lanes.finish(queue, was_keyed, again);
     }
 
     /// Returns the messages that get another try.
-    fn fail(&mut self, Batch { queue, mut messages }: Batch, error: Error) -> Vec<Outgoing> {
+    fn fail(&mut self, Batch { queue, mut messages }: Batch, error: Error, has_left: bool) -> Vec<Outgoing> {
         use response::{
             ILLEGAL_MESSAGE, INVALID_PARAMETER, NO_PERMISSION, NO_TOPIC, SYSTEM_ERROR, UNAVAILABLE,
         };
@@ -132,9 +155,14 @@ impl Dispatcher {
             return messages;
         }
         if is_refusal || error.is_passing() {
-            tracing::debug!("a send to {queue} of `{}` failed: {error}", self.options.topic);
+            tracing::debug!("a send to {queue} of `{}` failed: {error}", self.brokers.topic);
             self.lanes.avoid(queue.broker(), Instant::now());
             self.look_up_route();
+            // Either code can follow a write whose flush failed.
+            if has_left && matches!(error.code(), None | Some(SYSTEM_ERROR | UNAVAILABLE)) {
+                let unknown = messages.extract_if(.., |message| message.at_most_once);
+                unknown.for_each(|message| message.settle(Err(self.unconfirmed(&error))));
+            }
             for message in &mut messages {
                 message.failures += 1;
                 message.refusals += u32::from(is_refusal);
@@ -145,13 +173,10 @@ impl Dispatcher {
             return messages;
         }
         let error = match error.code() {
-            Some(code) if NOT_DURABLE.contains(&code) => Error::Unconfirmed {
-                timeout: self.options.send_timeout,
-                reason: format!(
-                    "{} wrote it, but could not flush or replicate it (code {code})",
-                    queue.broker()
-                ),
-            },
+            Some(code) if NOT_DURABLE.contains(&code) => self.unconfirmed(format_args!(
+                "{} wrote it, but could not flush or replicate it (code {code})",
+                queue.broker()
+            )),
             _ => error,
         };
         messages.into_iter().for_each(|message| message.settle(Err(error.clone())));
@@ -163,12 +188,17 @@ impl Dispatcher {
             || "earlier sends took all the time; await `Producer::ready` before each".into(),
             Error::to_string,
         );
-        message.settle(Err(Error::Unconfirmed { timeout: self.options.send_timeout, reason }));
+        message.settle(Err(self.unconfirmed(format_args!("it timed out: {reason}"))));
+    }
+
+    fn unconfirmed(&self, reason: impl Display) -> Error {
+        Error::Unconfirmed { timeout: self.brokers.timeout, reason: reason.to_string() }
     }
 
     fn look_up_route(&mut self) {
         if self.lookups.is_empty() {
-            self.lookups.push(Box::pin(find_route(self.options.client.clone(), self.options.topic.clone())));
+            let brokers = self.brokers.clone();
+            self.lookups.push(Box::pin(async move { brokers.writable_route().await }));
         }
     }
 }
@@ -177,25 +207,4 @@ impl Drop for Dispatcher {
     fn drop(&mut self) {
         self.line.shut();
     }
-}
-
-/// The topic's route, or the one it will have once a send has created it. It has a writable queue.
-async fn find_route(client: Client, topic: String) -> Result<Route> {
-    if let Some(route) = client.nameservers.route(&topic).await? {
-        if route.writable().is_empty() {
-            return Err(Error::invalid(format_args!(
-                "the topic `{topic}` takes no sends; allow them with `apogee topic update {topic} --writable true`"
-            )));
-        }
-        return Ok(route);
-    }
-    let mut willing = client.nameservers.route(names::AUTO_CREATE_TOPIC).await?.unwrap_or_default().shares;
-    willing.retain(|(_, queues)| queues.permission.allows(Permission::WRITE) && queues.write > 0);
-    if willing.is_empty() {
-        client.nameservers.brokers().await?;
-        return Err(Error::NoTopic { topic });
-    }
-    // One broker, and the same for every producer: were the topic to appear on them one by one, keys would move.
-    let (broker, queues) = willing.swap_remove(java_hash(&topic).unsigned_abs() as usize % willing.len());
-    Ok(Route { shares: vec![(broker, Queues::new(queues.write.min(NEW_TOPIC_QUEUES)))] })
 }

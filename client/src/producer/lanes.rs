@@ -2,7 +2,8 @@
 //!
 //! Invariant: messages with one key are in one lane, oldest first, and that lane has at most one batch out.
 //! Brokers may carry out a connection's requests in any order, so nothing less keeps a key's order.
-//! A batch is whatever gathered while the last one was out: there is no timer.
+//! A batch is whatever gathered while the last one was out: there is no timer. Messages that go alone make it
+//! several requests, which are out together, so no key is in two of them.
 
 use std::collections::{HashMap, VecDeque};
 use std::mem;
@@ -125,10 +126,15 @@ impl Lanes {
 }
 
 fn take_batch(lane: &mut VecDeque<Outgoing>) -> Vec<Outgoing> {
-    let mut bytes = 0;
-    let fitting = lane.iter().take(MAX_BATCH_MESSAGES).take_while(|message| {
+    let (mut bytes, mut is_split) = (0, false);
+    let fitting = lane.iter().take(MAX_BATCH_MESSAGES).enumerate().take_while(|(index, message)| {
         bytes += message.size();
-        bytes <= MAX_BATCH_BYTES && !message.goes_alone
+        is_split |= message.goes_alone;
+        let could_overtake = |earlier: &Outgoing| {
+            earlier.key_hash == message.key_hash && (earlier.goes_alone || message.goes_alone)
+        };
+        bytes <= MAX_BATCH_BYTES
+            && !(is_split && message.key_hash.is_some() && lane.range(..*index).any(could_overtake))
     });
     let count = fitting.count().max(1);
     lane.drain(..count).collect()
@@ -202,7 +208,24 @@ mod tests {
                 .map(|body: String| Outgoing::sample(body, None));
         messages[4].goes_alone = true;
         messages.into_iter().for_each(|message| lanes.push(message));
-        let batches: Vec<_> = std::iter::from_fn(|| next(&mut lanes)).map(|batch| bodies(&batch)).collect();
-        assert_eq!(batches, [&b"1"[..], b"2", b"34", b"5", b"6"]);
+        let requests = std::iter::from_fn(|| next(&mut lanes)).flat_map(Batch::split);
+        assert_eq!(requests.map(|batch| bodies(&batch)).collect::<Vec<_>>(), [&b"1"[..], b"2", b"5", b"346"]);
+    }
+
+    #[test]
+    fn messages_that_go_alone_are_out_together_unless_they_share_a_key() {
+        let messages = [("1", "a", true), ("2", "b", true), ("3", "c", false), ("4", "c", false)].into_iter();
+        let mut lane: VecDeque<_> = (messages.chain([("5", "a", false), ("6", "a", true), ("7", "a", true)]))
+            .map(|(body, key, goes_alone)| {
+                let mut message = Outgoing::sample(body, Some(key));
+                message.goes_alone = goes_alone;
+                message
+            })
+            .collect();
+        let mut together = || {
+            let batch = Batch { queue: Queue::new("a", 0), messages: take_batch(&mut lane) };
+            batch.split().iter().map(bodies).collect::<Vec<_>>().join(&b' ')
+        };
+        assert_eq!([(); 4].map(|()| together()), [&b"1 2 34"[..], b"5", b"6", b"7"]);
     }
 }

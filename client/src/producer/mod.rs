@@ -1,10 +1,18 @@
 //! Sending. A message waits in the `line` for room, then in one of the `lanes` for its queue to be free,
 //! and leaves in a `batch`. One task, the `dispatcher`, moves it along.
+//!
+//! A `transaction` or a `request` also needs the brokers to call back, by way of the producer's `presence`.
 
 mod batch;
+mod brokers;
+mod checks;
 mod dispatcher;
 mod lanes;
 mod line;
+mod presence;
+mod request;
+mod timers;
+mod transaction;
 
 use std::fmt;
 use std::pin::Pin;
@@ -14,15 +22,23 @@ use std::time::Duration;
 
 use apogee_common::message_id::HexId;
 use apogee_common::names;
-use tokio::sync::oneshot;
+use tokio::sync::{OnceCell, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use self::batch::Outgoing;
+use self::batch::{Outgoing, Purpose};
+use self::brokers::Brokers;
+use self::checks::Checker;
+pub use self::checks::Verdict;
 use self::dispatcher::Dispatcher;
 use self::line::{Line, Ticket};
+use self::presence::Presence;
+pub use self::request::{Reply, Request};
+pub use self::transaction::Transaction;
 use crate::client::MAX_TIMEOUT;
-use crate::{Client, Error, Message, Queue, Result};
+use crate::{Client, Error, Message, Queue, Result, StoredMessage};
 
+/// The group of a producer with no checker. Brokers use a producer's group for checks alone.
+pub(crate) const DEFAULT_GROUP: &str = "apogee-client";
 const DEFAULT_SEND_TIMEOUT: Duration = Duration::from_secs(30);
 const DEFAULT_IN_FLIGHT_BYTES: usize = 16 << 20;
 
@@ -34,6 +50,7 @@ pub struct ProducerBuilder {
     topic: String,
     send_timeout: Duration,
     max_in_flight_bytes: usize,
+    checker: Option<Checker>,
 }
 
 impl ProducerBuilder {
@@ -43,10 +60,12 @@ impl ProducerBuilder {
             topic,
             send_timeout: DEFAULT_SEND_TIMEOUT,
             max_in_flight_bytes: DEFAULT_IN_FLIGHT_BYTES,
+            checker: None,
         }
     }
 
-    /// How long a send may take, with all its waiting and retries. The default is 30 seconds.
+    /// How long a send, commit, rollback or recall may take, with all its waiting and retries. The default is
+    /// 30 seconds.
     pub fn send_timeout(self, timeout: Duration) -> Self {
         Self { send_timeout: timeout.min(MAX_TIMEOUT), ..self }
     }
@@ -56,15 +75,43 @@ impl ProducerBuilder {
         Self { max_in_flight_bytes: bytes, ..self }
     }
 
+    /// Joins a producer group, and allows [transactions](Producer::transaction). Brokers call `check` on some
+    /// member of the group for each half message that has had no outcome for a while.
+    ///
+    /// The member may not be the one that sent it, so answer from the database and not from memory, and answer
+    /// [`Verdict::Unknown`] while the local transaction may still be running. Up to 16 checks run at once. One
+    /// that panics, or takes over 30 seconds, counts as unknown.
+    pub fn checker<F>(
+        self,
+        group: impl Into<String>,
+        check: impl Fn(StoredMessage) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Verdict> + Send + 'static,
+    {
+        Self { checker: Some(Checker::new(group.into(), check)), ..self }
+    }
+
     async fn run(self) -> Result<Producer> {
         names::check_topic(&self.topic).map_err(Error::name)?;
-        let (topic, send_timeout) = (self.topic.clone(), self.send_timeout);
+        self.checker
+            .iter()
+            .try_for_each(|checker| names::check_group(&checker.group))
+            .map_err(Error::name)?;
+        let brokers = Arc::new(Brokers::new(self.client, self.topic, self.send_timeout));
         let line = Arc::new(Line::new(self.max_in_flight_bytes));
-        let dispatcher = Dispatcher::new(self, line.clone()).await?;
+        let dispatcher = Dispatcher::new(brokers.clone(), line.clone()).await?;
         let finished = CancellationToken::new();
         tokio::spawn(dispatcher.run(finished.clone().drop_guard()));
         let _close_on_drop = line.closing.clone().drop_guard();
-        Ok(Producer(Arc::new(Shared { topic, send_timeout, line, finished, _close_on_drop })))
+        let (checker, presence) = (self.checker, OnceCell::new());
+        let producer =
+            Producer(Arc::new(Shared { brokers, line, checker, presence, finished, _close_on_drop }));
+        if producer.0.checker.is_some() {
+            // Checks are waiting for it already, if it takes the place of a process that died.
+            producer.presence().await?;
+        }
+        Ok(producer)
     }
 }
 
@@ -75,9 +122,10 @@ awaitable!(ProducerBuilder => Producer);
 pub struct Producer(Arc<Shared>);
 
 struct Shared {
-    topic: String,
-    send_timeout: Duration,
+    brokers: Arc<Brokers>,
     line: Arc<Line>,
+    checker: Option<Checker>,
+    presence: OnceCell<Arc<Presence>>,
     finished: CancellationToken,
     _close_on_drop: DropGuard,
 }
@@ -88,11 +136,11 @@ impl Producer {
     /// The message takes its place in line during this call, so messages with one key are stored in the order
     /// of the calls, however their futures are awaited. Sends that overlap travel in batches. A lost
     /// connection is retried, which can store a message twice under one [id](Receipt::id).
+    ///
+    /// A [timer](Message::delay) is never stored twice, since its handle would recall only one copy. If its
+    /// confirmation is lost, the send fails as [`Error::Unconfirmed`].
     pub fn send(&self, message: impl Into<Message>) -> Sending {
-        let (reply, outcome) = oneshot::channel();
-        let ticket =
-            Outgoing::new(message.into(), self.0.send_timeout, reply).and_then(|m| self.0.line.join(m));
-        Sending { outcome, ticket }
+        self.enqueue(message.into(), Purpose::Plain, self.0.brokers.timeout)
     }
 
     /// Waits until the unconfirmed sends are under [the limit](ProducerBuilder::max_in_flight_bytes).
@@ -103,15 +151,28 @@ impl Producer {
     }
 
     /// Refuses further sends, from clones too, and waits for the outcome of every earlier one.
+    ///
+    /// The producer then takes no more checks or replies. An open [`Transaction`] can still be ended.
     pub async fn close(&self) {
         self.0.line.closing.cancel();
         self.0.finished.cancelled().await;
+    }
+
+    fn enqueue(&self, message: Message, purpose: Purpose, timeout: Duration) -> Sending {
+        let (reply, outcome) = oneshot::channel();
+        let ticket = Outgoing::new(message, purpose, timeout, reply).and_then(|m| self.0.line.join(m));
+        Sending { outcome, ticket }
+    }
+
+    async fn presence(&self) -> Result<&Arc<Presence>> {
+        let Shared { brokers, checker, presence, finished, .. } = &*self.0;
+        presence.get_or_try_init(|| Presence::start(brokers.clone(), checker.clone(), finished.clone())).await
     }
 }
 
 impl fmt::Debug for Producer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Producer").field("topic", &self.0.topic).finish_non_exhaustive()
+        f.debug_struct("Producer").field("topic", &self.0.brokers.topic).finish_non_exhaustive()
     }
 }
 
@@ -146,6 +207,7 @@ pub struct Receipt {
     offset_id: String,
     queue: Queue,
     offset: u64,
+    recall_handle: Option<String>,
 }
 
 impl Receipt {
@@ -164,9 +226,15 @@ impl Receipt {
         &self.queue
     }
 
-    /// Its number in that queue, from 0.
+    /// Its number in that queue, from 0. A timer is numbered only when it is due, so for one this means nothing.
     pub fn offset(&self) -> u64 {
         self.offset
+    }
+
+    /// For a timer that is still to come: what [`Producer::recall`] takes. It is plain text, to store as long
+    /// as the timer waits.
+    pub fn recall_handle(&self) -> Option<&str> {
+        self.recall_handle.as_deref()
     }
 }
 

@@ -1,0 +1,142 @@
+//! Keeps a producer known to the brokers, so that they can send it checks and replies.
+//!
+//! A broker knows a producer by its connection, so these connections are the producer's own, and each begins with
+//! a heartbeat. They reach every broker of the topic's cluster, since Java sends a reply by way of any of them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use apogee_common::message_id::unique_id;
+use apogee_common::remoting::bodies::{Heartbeat, ProducerData};
+use apogee_common::remoting::{Command, request, response};
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::DEFAULT_GROUP;
+use super::brokers::Brokers;
+use super::checks::{Checker, Checks};
+use super::dispatcher::ROUTE_REFRESH;
+use super::request::Replies;
+use crate::pool::{Caller, Pool};
+use crate::route::Broker;
+use crate::{Result, backoff};
+
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
+/// How long a broker is still dialled after the nameservers last listed it. It takes up a restart sooner than
+/// they would be asked again.
+const FORGET_AFTER: Duration = Duration::from_secs(600);
+/// How long the start waits for a broker that is slow to take its first heartbeat.
+const START_GRACE: Duration = Duration::from_secs(1);
+
+pub(super) struct Presence {
+    pub pool: Pool,
+    pub identity: Arc<Identity>,
+}
+
+pub(super) struct Identity {
+    pub client_id: String,
+    group: String,
+    checks: Option<Arc<Checks>>,
+    pub replies: Replies,
+}
+
+impl Presence {
+    /// It lasts until `stop`. A broker that is down does not fail it, and is dialled until it is back.
+    pub async fn start(
+        brokers: Arc<Brokers>,
+        checker: Option<Checker>,
+        stop: CancellationToken,
+    ) -> Result<Arc<Self>> {
+        let listed = cluster(&brokers).await?;
+        let identity = Arc::new(Identity {
+            client_id: format!("rust@{}#{}", std::process::id(), unique_id().as_str()),
+            group: checker.as_ref().map_or(DEFAULT_GROUP, |checker| &checker.group).into(),
+            checks: checker.map(|checker| Checks::new(checker, brokers.clone(), stop.clone())),
+            replies: Replies::default(),
+        });
+        let presence =
+            Arc::new(Self { pool: Pool::of(identity.clone(), brokers.client.brokers.timeout), identity });
+        join_all(listed.iter().map(|broker| presence.pool.open(&broker.address, START_GRACE))).await;
+        let kept = presence.clone();
+        tokio::spawn(async move {
+            stop.run_until_cancelled(kept.attend_all(&brokers, listed)).await;
+            // Or else brokers would spend their checks on a producer that no longer answers.
+            kept.pool.disconnect();
+        });
+        Ok(presence)
+    }
+
+    pub fn group(&self) -> &str {
+        &self.identity.group
+    }
+
+    async fn attend_all(self: &Arc<Self>, brokers: &Brokers, mut listed: Vec<Broker>) {
+        let mut attended = HashMap::new();
+        loop {
+            let now = Instant::now();
+            for Broker { address, .. } in listed {
+                let attend =
+                    || (now, AbortOnDropHandle::new(tokio::spawn(self.clone().attend(address.clone()))));
+                attended.entry(address.clone()).or_insert_with(attend).0 = now;
+            }
+            attended.retain(|_, (listed_at, _)| now < *listed_at + FORGET_AFTER);
+            listed = loop {
+                sleep(ROUTE_REFRESH).await;
+                // Brokers outlive their nameservers, so nobody is forgotten while those are down.
+                if let Ok(listed) = cluster(brokers).await {
+                    break listed;
+                }
+            };
+        }
+    }
+
+    async fn attend(self: Arc<Self>, address: Arc<str>) {
+        let mut failures = 0;
+        loop {
+            match self.pool.open(&address, self.pool.timeout).await {
+                Ok(connection) => {
+                    failures = 0;
+                    while timeout(HEARTBEAT_INTERVAL, connection.closed()).await.is_err() {
+                        if connection.call(self.identity.heartbeat(), self.pool.timeout).await.is_err() {
+                            // A host that lost its power closes nothing.
+                            self.pool.discard(&address);
+                            break;
+                        }
+                    }
+                }
+                Err(error) => tracing::debug!("a producer of `{}` will try again: {error}", self.group()),
+            }
+            sleep(backoff::pause(failures)).await;
+            failures = failures.saturating_add(1);
+        }
+    }
+}
+
+/// The brokers of the topic, and the others of their clusters.
+async fn cluster(brokers: &Brokers) -> Result<Vec<Broker>> {
+    let (mut all, seen) = (brokers.client.nameservers.brokers().await?, brokers.seen());
+    all.retain(|broker| seen.is_empty() || seen.iter().any(|ours| ours.cluster == broker.cluster));
+    Ok(all)
+}
+
+impl Caller for Identity {
+    fn heartbeat(&self) -> Command {
+        Command::request(request::HEARTBEAT).json(&Heartbeat {
+            client_id: self.client_id.clone(),
+            producer_data_set: vec![ProducerData { group_name: self.group.clone() }],
+            ..Heartbeat::default()
+        })
+    }
+
+    fn answer(&self, address: &str, command: &Command) -> Option<Command> {
+        match command.code() {
+            request::CHECK_TRANSACTION => self.checks.as_ref()?.take(address, command),
+            request::PUSH_REPLY => return Some(self.replies.take(address, command)),
+            _ => return None,
+        }
+        Some(Command::response(response::SUCCESS))
+    }
+}
