@@ -56,7 +56,7 @@ mod route;
 mod stored;
 
 pub use client::{Client, ClientBuilder, connect};
-pub use consumer::{Consumer, ConsumerBuilder, Delivery};
+pub use consumer::{Consumer, ConsumerBuilder, Delivery, Worker};
 pub use error::{Error, Result};
 pub use message::Message;
 pub use producer::{Producer, ProducerBuilder, Receipt, Reply, Request, Sending, Transaction, Verdict};

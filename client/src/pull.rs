@@ -39,9 +39,40 @@ pub(crate) struct Source<'a> {
     pub queue: &'a Queue,
 }
 
+/// Which messages a broker is to return.
+#[derive(Clone, Debug)]
+pub(crate) enum Filter {
+    /// None takes every message.
+    Tags(Vec<String>),
+    Sql(String),
+}
+
+impl Filter {
+    pub const ALL: &Self = &Self::Tags(Vec::new());
+
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Tags(_) => "TAG",
+            Self::Sql(_) => "SQL92",
+        }
+    }
+
+    pub fn expression(&self) -> String {
+        match self {
+            Self::Tags(tags) if tags.is_empty() => "*".into(),
+            Self::Tags(tags) => tags.join("||"),
+            Self::Sql(expression) => expression.clone(),
+        }
+    }
+
+    pub fn tags(&self) -> &[String] {
+        if let Self::Tags(tags) = self { tags } else { &[] }
+    }
+}
+
 pub(crate) struct Pull<'a> {
     pub offset: u64,
-    pub filter: &'a str,
+    pub filter: &'a Filter,
     pub max_messages: usize,
     pub max_bytes: usize,
     /// How long the broker may wait for a message.
@@ -65,9 +96,9 @@ impl Source<'_> {
             .field("sysFlag", pull_flag::HAS_SUBSCRIPTION | may_hold)
             .field("commitOffset", 0)
             .field("suspendTimeoutMillis", pull.hold.as_millis())
-            .field("subscription", pull.filter)
+            .field("subscription", pull.filter.expression())
             .field("subVersion", 0)
-            .field("expressionType", "TAG");
+            .field("expressionType", pull.filter.kind());
         let reply = self.pool.call(self.address, request, self.pool.timeout + pull.hold + HOLD_GRACE).await?;
         let next = reply.field("nextBeginOffset");
         match reply.command.code() {

@@ -8,9 +8,9 @@ use apogee_common::record::{Record, system_flag};
 use apogee_common::{LogPosition, Timestamp, names, properties};
 use bytes::Bytes;
 
+use crate::Queue;
 use crate::inflate::inflate;
 use crate::message::is_system_property;
-use crate::{Error, Queue, Result};
 
 /// The last millisecond of the year 9999. A sender's clock can say anything, and not every `SystemTime` can.
 pub(crate) const MAX_TIME: Timestamp = Timestamp(253_402_300_799_999);
@@ -26,28 +26,23 @@ pub struct StoredMessage {
     sent_at: Timestamp,
     stored_at: Timestamp,
     body: Bytes,
+    body_error: Option<Box<str>>,
     /// Still encoded: most readers look at one or two.
     properties: String,
-    pub(crate) retries: u32,
+    failed_attempts: u32,
+    /// From a retry in place, of which the broker's copy knows nothing.
+    local_error: Option<Box<str>>,
 }
 
 impl StoredMessage {
     /// Copies out of `record`, so that one message kept for long does not keep its whole pull alive.
-    pub(crate) fn new(record: &Record<'_>, queue: Queue) -> Result<Self> {
+    pub(crate) fn new(record: &Record<'_>, queue: Queue) -> Self {
         let Record { content, placement } = record;
-        let body = if content.system_flag & system_flag::COMPRESSED == 0 {
-            content.body.to_vec()
-        } else {
-            inflate(content.system_flag, content.body).map_err(|error| Error::Unreadable {
-                topic: content.topic.into(),
-                queue: queue.clone(),
-                offset: placement.offset.0,
-                reason: format!(
-                    "its body cannot be decompressed ({error}); move a group past it with `apogee group reset`"
-                ),
-            })?
-        };
-        Ok(Self {
+        let is_compressed = content.system_flag & system_flag::COMPRESSED != 0;
+        let inflated = is_compressed.then(|| inflate(content.system_flag, content.body)).transpose();
+        let body_error =
+            inflated.as_ref().err().map(|error| format!("its body cannot be decompressed: {error}").into());
+        Self {
             topic: content.topic.into(),
             queue,
             offset: placement.offset.0,
@@ -55,15 +50,24 @@ impl StoredMessage {
             store_host: placement.store_host,
             sent_at: content.born_at.min(MAX_TIME),
             stored_at: placement.stored_at.min(MAX_TIME),
-            body: body.into(),
+            body: inflated.ok().flatten().unwrap_or_else(|| content.body.to_vec()).into(),
+            body_error,
             properties: String::from_utf8_lossy(content.properties).into_owned(),
-            retries: content.reconsume_times.try_into().unwrap_or(0),
-        })
+            failed_attempts: content.reconsume_times.try_into().unwrap_or(0),
+            local_error: None,
+        }
     }
 
     /// The body.
     pub fn body(&self) -> &[u8] {
         &self.body
+    }
+
+    /// Why its body could not be decompressed, if so. [`body`](Self::body) is then the bytes as they are stored.
+    ///
+    /// A consumer never delivers such a message, but a lookup or a list of dead letters can hold one.
+    pub fn body_error(&self) -> Option<&str> {
+        self.body_error.as_deref()
     }
 
     /// The id that its producer gave it, which a resend keeps. Some clients give none: then it is empty.
@@ -76,9 +80,10 @@ impl StoredMessage {
         offset_id(self.store_host, self.position).as_str().into()
     }
 
-    /// The topic that it was sent to, even if this copy waits in a group's retry topic.
+    /// The topic that it was sent to, even if this copy is a retry or a dead letter.
     pub fn topic(&self) -> &str {
-        let original = self.topic.starts_with(names::RETRY_PREFIX).then(|| self.property("RETRY_TOPIC"));
+        let original =
+            names::belongs_to_group(&self.topic).then(|| self.property(properties::ORIGINAL_TOPIC));
         original.flatten().unwrap_or(&self.topic)
     }
 
@@ -122,6 +127,25 @@ impl StoredMessage {
     /// When it was stored, by its broker's clock.
     pub fn stored_at(&self) -> SystemTime {
         self.stored_at.into()
+    }
+
+    /// How many attempts to consume it have failed: 0 for a new message, and all of them for a dead letter.
+    pub fn failed_attempts(&self) -> u32 {
+        self.failed_attempts
+    }
+
+    /// Why an attempt last failed, if a consumer said. Apache RocketMQ does not keep it.
+    pub fn last_error(&self) -> Option<&str> {
+        self.local_error.as_deref().or_else(|| self.property(properties::LAST_ERROR))
+    }
+
+    pub(crate) fn count_failure(&mut self, error: Option<&str>) {
+        self.failed_attempts = self.failed_attempts.saturating_add(1);
+        self.local_error = error.map(Into::into).or(self.local_error.take());
+    }
+
+    pub(crate) fn position(&self) -> LogPosition {
+        self.position
     }
 
     pub(crate) fn size(&self) -> usize {

@@ -158,22 +158,6 @@ async fn the_commit_never_passes_an_unacknowledged_message() {
 }
 
 #[tokio::test]
-async fn a_dropped_delivery_comes_back_even_if_next_keeps_being_cancelled() {
-    let (shop, producer) = Shop::with_queues(1).await;
-    send_all(&producer, ["fails once", "works"]).await;
-    let mut consumer = shop.member().await.unwrap();
-    drop(next(&mut consumer).await);
-    let mut seen = Vec::new();
-    eventually("both deliveries", async || {
-        seen.extend(consumer.next().now_or_never().flatten().map(Result::unwrap));
-        seen.len() == 2
-    })
-    .await;
-    let seen: BTreeSet<_> = seen.iter().map(|delivery| (text(delivery), delivery.attempt())).collect();
-    assert_eq!(seen, [("fails once".into(), 2), ("works".into(), 1)].into());
-}
-
-#[tokio::test]
 async fn a_consumer_starts_where_it_is_told_unless_its_group_has_a_place() {
     let (shop, producer) = Shop::with_queues(1).await;
     producer.send("old").await.unwrap();
@@ -242,23 +226,6 @@ async fn a_live_consumer_follows_a_reset() {
     assert_eq!(take(&mut consumer, 3).await, ["c", "d", "e"]);
     consumer.close().await.unwrap();
     assert_eq!(shop.committed().await, [1]);
-}
-
-#[tokio::test]
-async fn compressed_bodies_are_inflated_and_a_damaged_one_is_reported_until_it_is_skipped() {
-    const ZLIB_HELLO: &[u8] = b"\x78\x9c\xcb\x48\xcd\xc9\xc9\x07\x00\x06\x2c\x02\x15";
-    let (shop, producer) = Shop::with_queues(1).await;
-    shop.send_raw(&shop.topic, 0x301, "UNIQ_KEY\u{1}A", ZLIB_HELLO).await;
-    shop.send_raw(&shop.topic, 0x301, "UNIQ_KEY\u{1}B", b"not zlib").await;
-    let queue = producer.send("after").await.unwrap().queue().clone();
-
-    let mut consumer = shop.member().await.unwrap();
-    assert_eq!(take(&mut consumer, 1).await, ["hello"]);
-    let error = tokio::time::timeout(PATIENCE, consumer.next()).await.unwrap().unwrap().unwrap_err();
-    assert!(matches!(error, Error::Unreadable { offset: 1, .. }), "{error}");
-    assert_eq!(shop.committed().await, [1]);
-    shop.client.admin().reset_group(&shop.group, &shop.topic, Start::Offset(2)).queue(queue).await.unwrap();
-    assert_eq!(take(&mut consumer, 1).await, ["after"]);
 }
 
 #[tokio::test]

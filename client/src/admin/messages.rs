@@ -9,7 +9,7 @@ use apogee_common::{Timestamp, names};
 
 use super::{Admin, no_queue};
 use crate::pool::Reply;
-use crate::pull::{MAX_PULL_BYTES, MAX_PULL_MESSAGES, Pull, Pulled, Source};
+use crate::pull::{Filter, MAX_PULL_BYTES, MAX_PULL_MESSAGES, Pull, Pulled, Source};
 use crate::route::{Broker, Route};
 use crate::{Queue, Result, StoredMessage};
 
@@ -69,14 +69,19 @@ async fn read_into(
 ) -> Result<()> {
     while messages.len() < count {
         let max_messages = (count - messages.len()).min(MAX_PULL_MESSAGES);
-        let pull =
-            Pull { offset, filter: "*", max_messages, max_bytes: MAX_PULL_BYTES, hold: Duration::ZERO };
+        let pull = Pull {
+            offset,
+            filter: Filter::ALL,
+            max_messages,
+            max_bytes: MAX_PULL_BYTES,
+            hold: Duration::ZERO,
+        };
         let next = match source.pull(pull).await? {
             Pulled::Moved { to } => to,
             Pulled::Records { records, next } => {
                 for record in Record::iter(&records).take(max_messages) {
                     let record = record.map_err(|error| source.unreadable(offset, error))?;
-                    messages.push(StoredMessage::new(&record, source.queue.clone())?);
+                    messages.push(StoredMessage::new(&record, source.queue.clone()));
                 }
                 next
             }
@@ -180,7 +185,7 @@ impl Search {
         for record in Record::iter(&reply.command.body).take(MAX_FOUND) {
             let record = record.map_err(|error| reply.malformed(error))?;
             if record.content.topic == self.topic {
-                messages.push(StoredMessage::new(&record, broker.queue(record.content.queue.0))?);
+                messages.push(StoredMessage::new(&record, broker.queue(record.content.queue.0)));
             }
         }
         Ok(messages)

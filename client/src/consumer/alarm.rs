@@ -23,15 +23,22 @@ pub(super) struct Streak {
     count: u32,
     since: Option<Instant>,
     refused_since: Option<Instant>,
+    has_lasted: bool,
 }
 
 impl Streak {
+    /// Whether the caller should hear of it, as of the last failure.
+    pub fn has_lasted(&self) -> bool {
+        self.has_lasted
+    }
+
     /// Counts a failure, and says whether the trouble has lasted.
     fn add(&mut self, error: &Error, now: Instant) -> bool {
         self.count = self.count.saturating_add(1);
         self.refused_since = (!error.is_passing()).then(|| self.refused_since.unwrap_or(now));
-        now >= *self.since.get_or_insert(now) + OUTAGE_GRACE
-            || self.refused_since.is_some_and(|since| now >= since + REFUSAL_GRACE)
+        self.has_lasted = now >= *self.since.get_or_insert(now) + OUTAGE_GRACE
+            || self.refused_since.is_some_and(|since| now >= since + REFUSAL_GRACE);
+        self.has_lasted
     }
 }
 

@@ -1,75 +1,115 @@
-//! A message in the caller's hands, which is either acknowledged or comes back.
+//! A message in the caller's hands, which is either acknowledged or fails.
 
-use std::fmt;
+use std::fmt::{self, Display};
 use std::ops::Deref;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc};
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::progress::{Mark, Progress};
+use super::failure::Failure;
+use super::progress::Mark;
+use super::reader::Reader;
 use crate::budget::Charge;
 use crate::{Error, Result, StoredMessage};
 
-const REDELIVERY_DELAY: Duration = Duration::from_secs(1);
-
-/// What a queue's reader shares with its deliveries.
-#[derive(Default)]
-pub(super) struct Ledger {
-    pub progress: Mutex<Progress>,
-    /// Wakes whoever commits.
-    pub changed: Notify,
-}
-
-impl Ledger {
-    pub fn update(&self, change: impl FnOnce(&mut Progress)) {
-        change(&mut self.progress.lock());
-        self.changed.notify_one();
-    }
-}
-
+/// A message that holds its queue's offset back.
 pub(super) struct Unacked {
     pub message: StoredMessage,
-    pub ledger: Arc<Ledger>,
+    pub reader: Arc<Reader>,
     pub mark: Mark,
+    /// Keeps its queue from being handed over.
+    pub in_hand: Option<TaskTrackerToken>,
     pub _charge: Charge,
+    /// Keeps the next message of an ordered queue waiting.
+    pub _turn: Option<OwnedSemaphorePermit>,
 }
 
 impl Unacked {
-    /// False once its queue has been reset or has gone to another member.
-    pub fn is_current(&self) -> bool {
-        self.ledger.progress.lock().is_current(self.mark)
+    /// `None` if its queue has been reset, or is or may be another member's.
+    pub fn lend(mut self) -> Option<Delivery> {
+        // A reader stops and then waits for what is in hand, so the token must come before the look.
+        self.in_hand = self.reader.is_locking().then(|| self.reader.busy.token());
+        let is_ours = !self.reader.stop.is_cancelled() && self.reader.may_own_queue() && self.is_current();
+        is_ours.then(|| Delivery { unacked: Some(self) })
+    }
+
+    pub fn ack(self) {
+        self.reader.update(|progress| progress.ack(self.mark));
+    }
+
+    fn is_current(&self) -> bool {
+        self.reader.progress.lock().is_current(self.mark)
     }
 }
 
 /// A message to process. It reads as a [`StoredMessage`], and can move to another task.
 ///
-/// If it is dropped without [`ack`](Self::ack), it is delivered again later.
-#[must_use = "a delivery that is not acknowledged comes back"]
+/// End it with [`ack`](Self::ack), [`retry`](Self::retry), [`retry_after`](Self::retry_after) or
+/// [`dead_letter`](Self::dead_letter). Each fails with [`Error::Closed`] once the consumer is closed, and counts
+/// for nothing once the queue has been reset or has gone to another member, who gets the message again.
+///
+/// Dropping it counts as a failed attempt, unless the consumer is closed or dropped within a second.
+#[must_use = "a delivery that is dropped counts as a failed attempt"]
 pub struct Delivery {
     /// Taken only as the delivery ends.
     unacked: Option<Unacked>,
-    returns: mpsc::UnboundedSender<(Instant, Unacked)>,
 }
 
 impl Delivery {
+    /// 1 the first time, and one more after each failure.
+    pub fn attempt(&self) -> u32 {
+        self.failed_attempts().saturating_add(1)
+    }
+
     /// Says that the message has been dealt with. Deliveries may be acknowledged in any order.
     ///
     /// The group's offset follows in the background, and at [`close`](crate::Consumer::close). A crash or
-    /// a rebalance before then brings the message again. It fails once the consumer is closed.
-    pub async fn ack(mut self) -> Result<()> {
-        let unacked = self.unacked.take().filter(|_| !self.returns.is_closed()).ok_or(Error::Closed)?;
-        unacked.ledger.update(|progress| progress.ack(unacked.mark));
-        Ok(())
+    /// a rebalance before then brings the message again.
+    pub async fn ack(self) -> Result<()> {
+        self.end().map(Unacked::ack)
     }
 
-    /// 1 the first time, and one more each time it has come back. Drops are counted by this consumer alone.
-    pub fn attempt(&self) -> u32 {
-        self.retries.saturating_add(1)
+    /// Says that this attempt failed. The message comes back after the [backoff](crate::ConsumerBuilder::backoff),
+    /// or becomes a dead letter if that was its [last attempt](crate::ConsumerBuilder::max_attempts). The
+    /// first 1,024 bytes of `error` become its [`last_error`](StoredMessage::last_error).
+    ///
+    /// It returns once the broker has the message, unless the consumer retries in place. An error means that
+    /// the broker has refused for 2 seconds or been away for 30. Nothing is lost then, or if the wait is
+    /// cancelled: the consumer keeps trying, and commits no offset past the message.
+    pub fn retry(self, error: impl Display) -> impl Future<Output = Result<()>> + Send {
+        self.fail(Failure::retry(error))
+    }
+
+    /// [`retry`](Self::retry), with this delay in place of the backoff. It uses up an attempt all the same.
+    pub async fn retry_after(self, delay: Duration) -> Result<()> {
+        self.fail(Failure::retry_after(delay)).await
+    }
+
+    /// Makes the message a dead letter at once, with `error` as the reason. It returns as
+    /// [`retry`](Self::retry) does.
+    ///
+    /// A broadcast consumer or one with no group has no dead letters: it skips the message, and this fails to
+    /// say so.
+    pub fn dead_letter(self, error: impl Display) -> impl Future<Output = Result<()>> + Send {
+        self.fail(Failure::dead_letter(error))
+    }
+
+    async fn fail(self, failure: Failure) -> Result<()> {
+        let unacked = self.end()?;
+        let closing = unacked.reader.subscription.stop.clone();
+        match unacked.fail(failure).await {
+            Ok(outcome) => outcome,
+            Err(_) if closing.is_cancelled() => Err(Error::Closed),
+            // The queue was reset or lost first.
+            Err(_) => Ok(()),
+        }
+    }
+
+    fn end(mut self) -> Result<Unacked> {
+        let is_open = |it: &Unacked| !it.reader.subscription.stop.is_cancelled() || it.is_current();
+        self.unacked.take().filter(is_open).ok_or(Error::Closed)
     }
 }
 
@@ -83,10 +123,8 @@ impl Deref for Delivery {
 
 impl Drop for Delivery {
     fn drop(&mut self) {
-        if let Some(mut unacked) = self.unacked.take() {
-            unacked.message.retries = unacked.message.retries.saturating_add(1);
-            // If the consumer is gone, its commit stopped short of this message.
-            let _ = self.returns.send((Instant::now() + REDELIVERY_DELAY, unacked));
+        if let Some(unacked) = self.unacked.take() {
+            drop(unacked.fail(Failure::dropped()));
         }
     }
 }
@@ -94,32 +132,5 @@ impl Drop for Delivery {
 impl fmt::Debug for Delivery {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Delivery").field(&**self).finish()
-    }
-}
-
-/// Dropped deliveries, until they are due again. They keep their charge, which is what bounds the channel.
-pub(super) struct Returns {
-    sender: mpsc::UnboundedSender<(Instant, Unacked)>,
-    dropped: mpsc::UnboundedReceiver<(Instant, Unacked)>,
-    first: Option<(Pin<Box<Sleep>>, Unacked)>,
-}
-
-impl Returns {
-    pub fn new() -> Self {
-        let (sender, dropped) = mpsc::unbounded_channel();
-        Self { sender, dropped, first: None }
-    }
-
-    pub fn lend(&self, unacked: Unacked) -> Delivery {
-        Delivery { unacked: Some(unacked), returns: self.sender.clone() }
-    }
-
-    pub fn poll_due(&mut self, context: &mut Context<'_>) -> Poll<Unacked> {
-        if self.first.is_none() {
-            let (due, unacked) = ready!(self.dropped.poll_recv(context)).expect("we hold a sender");
-            self.first = Some((Box::pin(sleep_until(due)), unacked));
-        }
-        let due = self.first.take_if(|(delay, _)| delay.as_mut().poll(context).is_ready());
-        due.map_or(Poll::Pending, |(_, unacked)| Poll::Ready(unacked))
     }
 }

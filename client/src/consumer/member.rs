@@ -33,8 +33,8 @@ pub(super) struct Member {
     routes: Vec<Route>,
     /// By the index of the feed, and the queue.
     readers: BTreeMap<(usize, Queue), Running>,
-    /// Readers that have lost their queue, and are making their last commit.
-    leaving: TaskTracker,
+    /// Readers that have lost their queue, and may not have let go of it yet.
+    leaving: BTreeMap<(usize, Queue), JoinHandle<Result<()>>>,
     /// Readers that are looking for their first offset.
     starting: TaskTracker,
     has_joined: bool,
@@ -55,7 +55,7 @@ impl Member {
             routes: vec![Route::default(); subscription.feeds.len()],
             subscription,
             readers: BTreeMap::new(),
-            leaving: TaskTracker::new(),
+            leaving: BTreeMap::new(),
             starting: TaskTracker::new(),
             has_joined: false,
             is_waiting: false,
@@ -92,10 +92,13 @@ impl Member {
         if self.routes[0].shares.is_empty() {
             return Ok(());
         }
-        let members = match &self.subscription.options.group.clone() {
-            Some(group) => self.members(group).await?,
-            None => vec![self.subscription.client_id.clone()],
-        };
+        let mut members = vec![self.subscription.client_id.clone()];
+        if let Some(group) = &self.subscription.options.group.clone() {
+            let all = self.members(group).await?;
+            if !self.subscription.options.is_broadcast {
+                members = all;
+            }
+        }
         // The retry topic is made by the first heartbeat. A later round finds it if this one does not.
         for feed in 1..self.routes.len() {
             let _ = self.refresh_route(feed).await;
@@ -160,18 +163,25 @@ impl Member {
 
     fn assign(&mut self, mine: BTreeSet<(usize, Queue)>) {
         self.subscription.queue_count.store(mine.len(), Ordering::Relaxed);
-        for (_, Running { stop, task }) in self.readers.extract_if(.., |key, _| !mine.contains(key)) {
+        self.leaving.retain(|_, task| !task.is_finished());
+        for (key, Running { stop, task }) in self.readers.extract_if(.., |key, _| !mine.contains(key)) {
             stop.cancel();
-            self.leaving.spawn(task);
+            self.leaving.insert(key, task);
         }
         for (feed, queue) in mine {
             self.readers.entry((feed, queue.clone())).or_insert_with(|| {
+                let previous = self.leaving.remove(&(feed, queue.clone()));
                 let subscription = self.subscription.clone();
                 let feed = subscription.feeds[feed].clone();
                 let start = if self.has_joined { subscription.late(feed.start) } else { feed.start };
-                let stop = subscription.stop.child_token();
-                let reader = Reader { subscription, feed, queue, ledger: Arc::default(), stop: stop.clone() };
-                Running { stop, task: tokio::spawn(reader.run(start, self.starting.token())) }
+                let (reader, starting) = (Reader::new(subscription, feed, queue), self.starting.token());
+                let stop = reader.stop.clone();
+                let task = tokio::spawn(async move {
+                    // A lock cannot tell two readers of one consumer apart.
+                    join_all(previous).await;
+                    reader.run(start, starting).await
+                });
+                Running { stop, task }
             });
         }
     }
@@ -179,8 +189,7 @@ impl Member {
     /// Commits before leaving, so that whoever takes over starts where this member stopped.
     async fn leave(self) -> Result<()> {
         let commits = join_all(self.readers.into_values().map(|reader| reader.task)).await;
-        self.leaving.close();
-        self.leaving.wait().await;
+        join_all(self.leaving.into_values()).await;
         let Subscription { options, client_id, brokers, .. } = &*self.subscription;
         if let Some(group) = &options.group {
             let request =

@@ -4,6 +4,8 @@
 
 use std::collections::BTreeSet;
 
+use tokio_util::sync::CancellationToken;
+
 /// An offset in one unbroken run through the queue. A reset or the loss of the queue voids the run's marks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Mark {
@@ -14,6 +16,7 @@ pub(super) struct Mark {
 #[derive(Default)]
 pub(super) struct Progress {
     run: u64,
+    run_ended: CancellationToken,
     /// The offset to pull next, once it is known.
     next: Option<u64>,
     unacked: BTreeSet<u64>,
@@ -23,6 +26,7 @@ pub(super) struct Progress {
 
 impl Progress {
     pub fn restart(&mut self, next: Option<u64>) {
+        self.run_ended.cancel();
         *self = Self { run: self.run + 1, next, ..Self::default() };
     }
 
@@ -43,6 +47,11 @@ impl Progress {
 
     pub fn is_current(&self, mark: Mark) -> bool {
         mark.run == self.run
+    }
+
+    /// What is cancelled when the run of `mark` ends, unless it has.
+    pub fn end_of_run(&self, mark: Mark) -> Option<CancellationToken> {
+        self.is_current(mark).then(|| self.run_ended.clone())
     }
 
     pub fn hand_out(&mut self, offset: u64) -> Mark {

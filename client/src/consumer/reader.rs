@@ -4,19 +4,24 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use apogee_common::properties;
 use apogee_common::record::Record;
 use apogee_common::remoting::response;
-use apogee_common::{names, properties};
-use tokio::time::{Instant, sleep, sleep_until};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::alarm::Streak;
-use super::delivery::{Ledger, Unacked};
-use super::progress::Mark;
+use super::delivery::Unacked;
+use super::failure::Failure;
+use super::lock::Lease;
+use super::progress::{Mark, Progress};
 use super::subscription::{Feed, Subscription};
 use crate::pull::{MAX_PULL_BYTES, MAX_PULL_MESSAGES, Pull, Pulled, Source};
-use crate::{Error, Queue, Result, Start, StoredMessage};
+use crate::{Error, Queue, Result, Start, StoredMessage, backoff};
 
 /// How long a broker may hold a pull that has nothing to return.
 const HOLD: Duration = Duration::from_secs(10);
@@ -24,6 +29,8 @@ const HOLD: Duration = Duration::from_secs(10);
 const MIN_IDLE_PULL: Duration = Duration::from_millis(100);
 /// Acknowledgements gather for this long before they are committed.
 const COMMIT_DELAY: Duration = Duration::from_millis(100);
+/// An ordered queue that is held up for this long is pulled afresh, since only a pull learns of a reset.
+const MAX_TURN_WAIT: Duration = Duration::from_secs(5);
 /// What one pull from each of a consumer's queues may add up to, though each may bring one message.
 const PREFETCH_MESSAGES: usize = 16_384;
 const PREFETCH_BYTES: usize = 32 << 20;
@@ -32,23 +39,101 @@ pub(super) struct Reader {
     pub subscription: Arc<Subscription>,
     pub feed: Arc<Feed>,
     pub queue: Queue,
-    pub ledger: Arc<Ledger>,
+    pub progress: Mutex<Progress>,
+    /// Wakes whoever commits.
+    changed: Notify,
+    /// If it is ordered: one permit, which a message keeps until it is settled.
+    turn: Option<Arc<Semaphore>>,
+    /// If it is ordered, and other members could take the queue.
+    lease: Option<Lease>,
+    /// What should end before the last commit: send-backs, and the delivery in hand under a lease.
+    pub busy: TaskTracker,
     pub stop: CancellationToken,
 }
 
 impl Reader {
-    /// Reads until stopped, and returns how the last commit went. `starting` is dropped once it has tried to
-    /// find its first offset.
-    pub async fn run(self, start: Start, starting: TaskTrackerToken) -> Result<()> {
-        let pulling = self.stop.run_until_cancelled(self.keep_pulling(start, starting));
-        tokio::join!(pulling, self.keep_committing()).1
+    pub fn new(subscription: Arc<Subscription>, feed: Arc<Feed>, queue: Queue) -> Arc<Self> {
+        let options = &subscription.options;
+        let busy = TaskTracker::new();
+        busy.close();
+        Arc::new(Self {
+            progress: Mutex::default(),
+            changed: Notify::new(),
+            turn: options.is_ordered.then(|| Arc::new(Semaphore::new(1))),
+            lease: (options.is_ordered && options.shared_group().is_some()).then(Lease::default),
+            busy,
+            stop: subscription.stop.child_token(),
+            subscription,
+            feed,
+            queue,
+        })
     }
 
-    async fn keep_pulling(&self, mut start: Start, starting: TaskTrackerToken) {
-        let (mut streak, mut starting) = (Streak::default(), Some(starting));
+    /// Reads until stopped, and returns how the last commit went. `starting` is dropped once it has tried to
+    /// find its first offset, or to lock its queue.
+    pub async fn run(self: Arc<Self>, start: Start, starting: TaskTrackerToken) -> Result<()> {
+        match &self.lease {
+            Some(lease) => self.read_under(lease, start, starting).await,
+            None => self.read(start, Some(starting)).await,
+        }
+    }
+
+    pub async fn read(self: &Arc<Self>, start: Start, starting: Option<TaskTrackerToken>) -> Result<()> {
+        let settled = CancellationToken::new();
+        let pulling = async {
+            self.stop.run_until_cancelled(self.keep_pulling(start, starting)).await;
+            self.wind_down().await;
+            settled.cancel();
+        };
+        tokio::join!(pulling, self.keep_committing(&settled)).1
+    }
+
+    /// Order comes before speed, so only a consumer that is closing stops waiting for an ordered delivery.
+    pub async fn wind_down(&self) {
+        let patience = async {
+            if self.is_locking() {
+                self.subscription.stop.cancelled().await;
+            }
+            sleep(self.subscription.brokers.timeout).await;
+        };
+        tokio::select! { () = self.busy.wait() => {}, () = patience => {} }
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut Progress)) {
+        change(&mut self.progress.lock());
+        self.changed.notify_one();
+    }
+
+    pub fn is_locking(&self) -> bool {
+        self.lease.is_some()
+    }
+
+    /// False if the queue needs a lock, and another member may hold it by now.
+    pub fn may_own_queue(&self) -> bool {
+        self.lease.as_ref().is_none_or(Lease::is_held)
+    }
+
+    /// Sees a step of a handover through a broker's restart, for as long as the lock keeps the next owner
+    /// waiting anyway.
+    pub async fn persist<F: Future<Output = Result<()>>>(&self, step: impl Fn() -> F) -> Result<()> {
+        let mut failures = 0;
+        loop {
+            let outcome = step().await;
+            let is_worth_it =
+                self.is_locking() && self.may_own_queue() && !self.subscription.stop.is_cancelled();
+            if !(is_worth_it && outcome.as_ref().is_err_and(Error::is_passing)) {
+                return outcome;
+            }
+            sleep(backoff::pause(failures)).await;
+            failures += 1;
+        }
+    }
+
+    async fn keep_pulling(self: &Arc<Self>, mut start: Start, mut starting: Option<TaskTrackerToken>) {
+        let mut streak = Streak::default();
         loop {
             let address = self.address();
-            let next = self.ledger.progress.lock().next();
+            let next = self.progress.lock().next();
             let outcome = match next {
                 Some(offset) => self.pull(self.source(&address), offset).await,
                 None => self.find_start(self.source(&address), start).await,
@@ -59,7 +144,7 @@ impl Reader {
                 Ok(()) => streak = Streak::default(),
                 Err(Error::NoTopic { .. } | Error::Refused { code: response::NO_TOPIC, .. }) => {
                     // If it is created again, its offsets start over and all its messages are new.
-                    self.ledger.update(|progress| progress.restart(None));
+                    self.update(|progress| progress.restart(None));
                     start = Start::Earliest;
                     sleep(MIN_IDLE_PULL).await;
                     let routed = self.feed.routed.notified();
@@ -76,20 +161,20 @@ impl Reader {
 
     async fn find_start(&self, source: Source<'_>, start: Start) -> Result<()> {
         let committed =
-            if self.subscription.options.group.is_some() { source.committed().await? } else { None };
+            if self.subscription.options.shared_group().is_some() { source.committed().await? } else { None };
         let offset = match committed {
             Some(offset) => offset,
             None => source.offset_of(start).await?,
         };
         // A chosen start is committed too, or the queue's next reader would choose a later one.
-        self.ledger.update(|progress| {
+        self.update(|progress| {
             progress.restart(Some(offset));
             committed.into_iter().for_each(|offset| progress.confirm(progress.mark(offset)));
         });
         Ok(())
     }
 
-    async fn pull(&self, source: Source<'_>, offset: u64) -> Result<()> {
+    async fn pull(self: &Arc<Self>, source: Source<'_>, offset: u64) -> Result<()> {
         let queues = self.subscription.queue_count.load(Ordering::Relaxed).max(1);
         let pull = Pull {
             offset,
@@ -100,64 +185,94 @@ impl Reader {
         };
         let asked_at = Instant::now();
         match source.pull(pull).await? {
-            Pulled::Moved { to } => self.ledger.update(|progress| progress.restart(Some(to))),
+            Pulled::Moved { to } => self.update(|progress| progress.restart(Some(to))),
             Pulled::Records { records, next } => {
                 for record in Record::iter(&records) {
-                    let at = || self.ledger.progress.lock().next().unwrap_or(offset);
-                    self.deliver(record.map_err(|error| source.unreadable(at(), error))?).await?;
+                    let at = || self.progress.lock().next().unwrap_or(offset);
+                    let record = record.map_err(|error| source.unreadable(at(), error))?;
+                    if !self.feed.takes(properties::get(record.content.properties, properties::TAG)) {
+                        continue;
+                    }
+                    let turn = match &self.turn {
+                        Some(turn) => match timeout(MAX_TURN_WAIT, turn.clone().acquire_owned()).await {
+                            Ok(permit) => permit.ok(),
+                            Err(_) => return Ok(()),
+                        },
+                        None => None,
+                    };
+                    self.deliver(source, record, turn).await?;
                 }
                 if next > offset {
-                    self.ledger.update(|progress| progress.pass_to(next));
+                    self.update(|progress| progress.pass_to(next));
                 }
             }
         }
-        if self.ledger.progress.lock().next() == Some(offset) {
+        if self.progress.lock().next() == Some(offset) {
             sleep_until(asked_at + MIN_IDLE_PULL).await;
         }
         Ok(())
     }
 
-    async fn deliver(&self, record: Record<'_>) -> Result<()> {
-        if !self.feed.takes(properties::get(record.content.properties, properties::TAG)) {
-            return Ok(());
-        }
+    async fn deliver(
+        self: &Arc<Self>,
+        source: Source<'_>,
+        record: Record<'_>,
+        _turn: Option<OwnedSemaphorePermit>,
+    ) -> Result<()> {
         let place = self.subscription.inbox.reserve().await.map_err(|_| Error::Closed)?;
         self.subscription.unacked.room().await;
-        let message = StoredMessage::new(&record, self.queue.clone())?;
+        let message = StoredMessage::new(&record, self.queue.clone());
         let _charge = self.subscription.unacked.charge(message.size());
-        let mark = self.ledger.progress.lock().hand_out(message.offset());
-        place.send(Ok(Unacked { message, ledger: self.ledger.clone(), mark, _charge }));
+        let mark = self.progress.lock().hand_out(message.offset());
+        let unacked = Unacked { message, reader: self.clone(), mark, in_hand: None, _charge, _turn };
+        match unacked.message.body_error() {
+            None => place.send(Ok(unacked)),
+            Some(reason) if self.subscription.options.shared_group().is_some() => {
+                let failure = Failure::dead_letter(reason);
+                tracing::warn!(
+                    "{}",
+                    source.unreadable(mark.offset, format_args!("{reason}; it becomes a dead letter"))
+                );
+                drop(unacked.fail(failure));
+            }
+            Some(reason) => {
+                place.send(Err(source.unreadable(mark.offset, format_args!("{reason}; it is skipped"))));
+                unacked.ack();
+            }
+        }
         Ok(())
     }
 
     /// One commit at a time and none cut short, so that an older one cannot land after a newer.
-    async fn keep_committing(&self) -> Result<()> {
+    async fn keep_committing(&self, settled: &CancellationToken) -> Result<()> {
         let mut streak = Streak::default();
         loop {
             let waiting = async {
-                self.ledger.changed.notified().await;
+                self.changed.notified().await;
                 sleep(COMMIT_DELAY).await;
             };
-            if self.stop.run_until_cancelled(waiting).await.is_none() {
-                let last = self.ledger.progress.lock().finish();
-                return self.commit(last).await;
+            if settled.run_until_cancelled(waiting).await.is_none() {
+                let last = self.progress.lock().finish();
+                return self.persist(|| self.commit(last)).await;
             }
-            let due = self.ledger.progress.lock().to_commit();
+            let due = self.progress.lock().to_commit();
             match self.commit(due).await {
                 Ok(()) => streak = Streak::default(),
                 Err(error) => {
                     let pause = self.subscription.alarm.failed(&mut streak, error).await;
-                    self.stop.run_until_cancelled(sleep(pause)).await;
-                    self.ledger.changed.notify_one();
+                    settled.run_until_cancelled(sleep(pause)).await;
+                    self.changed.notify_one();
                 }
             }
         }
     }
 
     async fn commit(&self, mark: Option<Mark>) -> Result<()> {
-        let Some(mark) = mark.filter(|_| self.subscription.options.group.is_some()) else { return Ok(()) };
+        // Without the lock, a commit could undo those of the queue's next owner.
+        let may_commit = self.subscription.options.shared_group().is_some() && self.may_own_queue();
+        let Some(mark) = mark.filter(|_| may_commit) else { return Ok(()) };
         match self.send_commit(mark.offset).await {
-            Ok(()) => self.ledger.progress.lock().confirm(mark),
+            Ok(()) => self.progress.lock().confirm(mark),
             // A deleted topic has no offsets to keep.
             Err(Error::Refused { code: response::NO_TOPIC, .. }) => {}
             Err(error) => return Err(error),
@@ -179,16 +294,15 @@ impl Reader {
         }
     }
 
-    fn address(&self) -> Arc<str> {
+    pub fn address(&self) -> Arc<str> {
         self.subscription.addresses.lock()[self.queue.broker()].clone()
     }
 
-    fn source<'a>(&'a self, address: &'a str) -> Source<'a> {
-        let group = self.subscription.options.group.as_deref().unwrap_or(names::TOOLS_GROUP);
+    pub fn source<'a>(&'a self, address: &'a str) -> Source<'a> {
         Source {
             pool: &self.subscription.brokers,
             address,
-            group,
+            group: self.subscription.options.reading_group(),
             topic: &self.feed.topic,
             queue: &self.queue,
         }

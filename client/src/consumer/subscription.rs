@@ -8,9 +8,11 @@ use std::time::{Duration, SystemTime};
 use apogee_common::message_id::unique_id;
 use apogee_common::remoting::{Command, request};
 use apogee_common::{Timestamp, names};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
-use serde_json::json;
-use tokio::sync::{Notify, OnceCell, mpsc};
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, OnceCell, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::ConsumerBuilder;
@@ -18,16 +20,18 @@ use super::alarm::Alarm;
 use super::delivery::Unacked;
 use crate::budget::Budget;
 use crate::pool::Pool;
+use crate::pull::Filter;
 use crate::route::java_hash;
-use crate::{Result, Start};
+use crate::{Error, Result, Start};
 
 /// How far a broker's clock may be behind ours without hiding a new queue's first messages.
 const CLOCK_SLACK: Duration = Duration::from_secs(5);
+/// Send-backs under way at once. The rest wait their turn, and count as unacknowledged meanwhile.
+const MAX_SEND_BACKS: usize = 256;
 
 pub(super) struct Subscription {
     pub options: ConsumerBuilder,
-    /// The topic, then the group's retry topic. Java members put failed messages there, and count on every
-    /// member to read its share.
+    /// The topic, then the retry topic if the group shares its queues.
     pub feeds: Vec<Arc<Feed>>,
     pub client_id: String,
     began_at: SystemTime,
@@ -39,6 +43,12 @@ pub(super) struct Subscription {
     pub queue_count: AtomicUsize,
     pub unacked: Arc<Budget>,
     pub inbox: mpsc::Sender<Result<Unacked>>,
+    /// Retries in place that are due. They keep their charge, which is what bounds the channel. In the inbox
+    /// they could wait behind messages that wait for that charge.
+    pub returns: mpsc::UnboundedSender<Unacked>,
+    pub send_backs: Semaphore,
+    /// A delivery may be dropped on any thread.
+    pub runtime: Handle,
     pub alarm: Alarm,
     pub stop: CancellationToken,
 }
@@ -46,9 +56,7 @@ pub(super) struct Subscription {
 /// One topic that a consumer reads.
 pub(super) struct Feed {
     pub topic: String,
-    /// Empty takes every message.
-    tags: Vec<String>,
-    pub filter: String,
+    pub filter: Filter,
     pub start: Start,
     /// Woken each time the nameservers have a route for it.
     pub routed: Notify,
@@ -57,23 +65,27 @@ pub(super) struct Feed {
 }
 
 impl Feed {
-    fn new(topic: String, tags: Vec<String>, start: Start) -> Arc<Self> {
-        let filter = if tags.is_empty() { "*".into() } else { tags.join("||") };
-        Arc::new(Self { topic, tags, filter, start, routed: Notify::new(), first_commits: Mutex::default() })
+    fn new(topic: String, filter: Filter, start: Start) -> Arc<Self> {
+        Arc::new(Self { topic, filter, start, routed: Notify::new(), first_commits: Mutex::default() })
     }
 
     /// Brokers filter by a tag's hash, which other tags can share.
     pub fn takes(&self, tag: Option<&[u8]>) -> bool {
-        self.tags.is_empty() || self.tags.iter().any(|wanted| Some(wanted.as_bytes()) == tag)
+        let tags = self.filter.tags();
+        tags.is_empty() || tags.iter().any(|wanted| Some(wanted.as_bytes()) == tag)
     }
 }
 
 impl Subscription {
-    pub fn new(options: ConsumerBuilder, inbox: mpsc::Sender<Result<Unacked>>) -> Self {
-        let own = Feed::new(options.topic.clone(), options.tags.clone(), options.start);
-        let retry_topic =
-            options.group.as_deref().map(names::retry_topic).filter(|retry| *retry != own.topic);
-        let retries = retry_topic.map(|topic| Feed::new(topic, Vec::new(), Start::Earliest));
+    pub fn new(
+        options: ConsumerBuilder,
+        inbox: mpsc::Sender<Result<Unacked>>,
+        returns: mpsc::UnboundedSender<Unacked>,
+    ) -> Self {
+        let filter = options.sql.clone().map_or_else(|| Filter::Tags(options.tags.clone()), Filter::Sql);
+        let own = Feed::new(options.topic.clone(), filter, options.start);
+        let retry_topic = options.shared_group().map(names::retry_topic).filter(|retry| *retry != own.topic);
+        let retries = retry_topic.map(|topic| Feed::new(topic, Filter::ALL.clone(), Start::Earliest));
         Self {
             feeds: [own].into_iter().chain(retries).collect(),
             client_id: format!("rust@{}#{}", std::process::id(), unique_id().as_str()),
@@ -84,6 +96,9 @@ impl Subscription {
             unacked: Budget::new(options.max_unacked_bytes),
             alarm: Alarm::new(inbox.clone()),
             inbox,
+            returns,
+            send_backs: Semaphore::new(MAX_SEND_BACKS),
+            runtime: Handle::current(),
             stop: CancellationToken::new(),
             options,
         }
@@ -94,18 +109,45 @@ impl Subscription {
         if start == Start::Latest { Start::Time(self.began_at - CLOCK_SLACK) } else { start }
     }
 
-    pub fn heartbeat(&self, group: &str) -> Command {
+    /// Only a broker can tell whether it will run an SQL filter. Any one that is up speaks for the rest.
+    pub async fn check_filter(&self) -> Result<()> {
+        let feed = &self.feeds[0];
+        let Filter::Sql(_) = feed.filter else { return Ok(()) };
+        let nameservers = &self.options.client.nameservers;
+        let brokers = match nameservers.route(&feed.topic).await? {
+            Some(route) => route.brokers().cloned().collect(),
+            None => nameservers.brokers().await?,
+        };
+        let request = Command::request(request::CHECK_FILTER).json(&json!({
+            "clientId": self.client_id,
+            "group": self.options.reading_group(),
+            "subscriptionData": self.describe(feed),
+        }));
+        let checks = brokers.iter().map(|broker| self.brokers.ask(&broker.address, request.clone()));
+        let mut outcome = Err(Error::NoBroker);
+        for check in join_all(checks).await {
+            match check {
+                Err(refusal) if !refusal.is_passing() => return Err(refusal),
+                check => outcome = outcome.or(check.map(drop)),
+            }
+        }
+        outcome
+    }
+
+    fn describe(&self, feed: &Feed) -> Value {
         // Apache RocketMQ filters the pulls of a group's Java members by the newest heartbeat's hashes.
-        let feeds = self.feeds.iter().map(|feed| {
-            json!({
-                "topic": feed.topic,
-                "subString": feed.filter,
-                "expressionType": "TAG",
-                "subVersion": Timestamp::from(self.began_at),
-                "tagsSet": feed.tags,
-                "codeSet": feed.tags.iter().map(|tag| java_hash(tag)).collect::<Vec<_>>(),
-            })
-        });
+        json!({
+            "topic": feed.topic,
+            "subString": feed.filter.expression(),
+            "expressionType": feed.filter.kind(),
+            "subVersion": Timestamp::from(self.began_at),
+            "tagsSet": feed.filter.tags(),
+            "codeSet": feed.filter.tags().iter().map(|tag| java_hash(tag)).collect::<Vec<_>>(),
+        })
+    }
+
+    pub fn heartbeat(&self, group: &str) -> Command {
+        let feeds = self.feeds.iter().map(|feed| self.describe(feed));
         let from = match self.options.start {
             Start::Earliest | Start::Offset(_) => "CONSUME_FROM_FIRST_OFFSET",
             Start::Latest => "CONSUME_FROM_LAST_OFFSET",
@@ -117,7 +159,7 @@ impl Subscription {
             "consumerDataSet": [{
                 "groupName": group,
                 "consumeType": "CONSUME_PASSIVELY",
-                "messageModel": "CLUSTERING",
+                "messageModel": if self.options.is_broadcast { "BROADCASTING" } else { "CLUSTERING" },
                 "consumeFromWhere": from,
                 "subscriptionDataSet": feeds.collect::<Vec<_>>(),
             }],
