@@ -110,7 +110,10 @@ impl Checks {
             return Ok(());
         }
         let broker = check.command.header.get("bname").unwrap_or(&check.address);
-        let half = StoredMessage::new(&record, Queue::new(broker, record.content.queue.0))?;
+        let half = StoredMessage::new(&record, Queue::new(broker, record.content.queue.0));
+        if let Some(reason) = half.body_error() {
+            return Err(check.malformed(reason));
+        }
         open.insert(key.clone(), self.waiting.charge(half.size() + TASK_BYTES));
         let checks = self.clone();
         tokio::spawn(async move {
