@@ -89,6 +89,18 @@ pub enum Error {
         /// Its name.
         group: String,
     },
+    /// The group to be deleted has dead letters, which would go with it. Nothing was deleted.
+    #[error(
+        "the group `{group}` has dead letters ({count}); see `apogee dlq list {group}`, and redrive or export them, \
+         or give them up with `apogee group delete {group} --discard-dead-letters`"
+    )]
+    #[non_exhaustive]
+    HasDeadLetters {
+        /// Its name.
+        group: String,
+        /// How many it has.
+        count: u64,
+    },
     /// No broker confirmed a send. The message may be stored all the same, so a resend can make two.
     #[error("the send was not confirmed, and may or may not be stored: {reason}")]
     #[non_exhaustive]

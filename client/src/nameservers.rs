@@ -59,11 +59,16 @@ impl Nameservers {
         found.await?.ok_or(Error::NoBroker)
     }
 
+    /// Each one's address and its own answer.
+    pub async fn ask_each(&self, request: Command) -> Vec<(&str, Result<Reply>)> {
+        let calls = self.addresses.iter().map(|address| self.pool.ask(address, request.clone()));
+        self.addresses.iter().map(String::as_str).zip(join_all(calls).await).collect()
+    }
+
     /// Tells each one that is up. One that is down learns from the brokers when it returns.
     pub async fn tell_all(&self, request: Command) -> Result<()> {
-        let calls = self.addresses.iter().map(|address| self.pool.ask(address, request.clone()));
-        let refusal = join_all(calls).await.into_iter().filter_map(Result::err).find(|e| !e.is_passing());
-        refusal.map_or(Ok(()), Err)
+        let mut errors = self.ask_each(request).await.into_iter().filter_map(|(_, reply)| reply.err());
+        errors.find(|error| !error.is_passing()).map_or(Ok(()), Err)
     }
 
     /// The first answer in which `read` finds something. One that has just restarted knows nothing yet, so

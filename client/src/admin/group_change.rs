@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::attributes::Patch;
-use super::{Admin, Intent};
+use super::{Admin, Intent, RetryPolicy};
 use crate::{Error, Result};
 
 impl Admin {
@@ -23,7 +23,8 @@ impl Admin {
     }
 
     fn change_group(&self, name: String, intent: Intent) -> GroupChange {
-        GroupChange { admin: self.clone(), name, intent, settings: Map::new(), attributes: Patch::default() }
+        let (settings, attributes) = Default::default();
+        GroupChange { admin: self.clone(), name, intent, settings, retry_policy: None, attributes }
     }
 }
 
@@ -36,6 +37,7 @@ pub struct GroupChange {
     intent: Intent,
     /// By the protocol's names.
     settings: Map<String, Value>,
+    retry_policy: Option<RetryPolicy>,
     attributes: Patch,
 }
 
@@ -59,7 +61,12 @@ impl GroupChange {
         self
     }
 
-    /// Sets an attribute.
+    /// How long a failed message waits before each retry.
+    pub fn retry_policy(self, policy: RetryPolicy) -> Self {
+        Self { retry_policy: Some(policy), ..self }
+    }
+
+    /// Sets an attribute, such as `strict.subscriptions`.
     pub fn attribute(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.attributes.0.insert(name.into(), Some(value.into()));
         self
@@ -71,8 +78,11 @@ impl GroupChange {
         self
     }
 
-    async fn run(self) -> Result<()> {
+    async fn run(mut self) -> Result<()> {
         names::check_group(&self.name).map_err(Error::name)?;
+        if let Some(policy) = &self.retry_policy {
+            self.settings.insert("groupRetryPolicy".into(), json!(policy.encode()?));
+        }
         let mut has_changed = false;
         for (broker, reply) in self.admin.ask_all(Command::request(request::ALL_GROUPS)).await? {
             let current = reply.json::<RawGroups>()?.subscription_group_table.remove(&self.name);

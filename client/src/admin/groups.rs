@@ -7,7 +7,7 @@ use apogee_common::remoting::bodies::{AllGroups, GroupConnections, GroupData, Gr
 use apogee_common::remoting::{Command, request, response};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{Admin, MAX_CONCURRENT_REQUESTS, unsigned};
+use super::{Admin, MAX_CONCURRENT_REQUESTS, RetryPolicy, unsigned};
 use crate::route::Broker;
 use crate::{Error, Queue, Result};
 
@@ -24,6 +24,8 @@ pub struct Group {
     pub enabled: bool,
     /// How often a broker retries a failed message before it becomes a dead letter.
     pub max_retries: u32,
+    /// How long a failed message waits before each retry.
+    pub retry_policy: RetryPolicy,
     /// Its attributes.
     pub attributes: BTreeMap<String, String>,
     /// Whether the brokers made it for their own use.
@@ -90,9 +92,16 @@ impl Admin {
         self.describe(name.into(), self.group_holders(name).await?).await
     }
 
-    /// Deletes a group with its offsets, its retry topic and its dead letters. A live member creates it again.
+    /// Deletes a group with its offsets and its retries. A live member creates it again.
+    ///
+    /// While it has dead letters, that is [`Error::HasDeadLetters`]. To give them all up, first
+    /// [delete the topic](Self::delete_topic) `%DLQ%group`.
     pub async fn delete_group(&self, name: &str) -> Result<()> {
-        for (broker, _) in self.group_holders(name).await? {
+        let holders = self.group_holders(name).await?;
+        if let count @ 1.. = self.count_dead_letters(name).await? {
+            return Err(Error::HasDeadLetters { group: name.into(), count });
+        }
+        for (broker, _) in holders {
             let request =
                 Command::request(request::DELETE_GROUP).field("groupName", name).field("cleanOffset", true);
             self.client.brokers.ask(&broker.address, request).await?;
@@ -104,6 +113,19 @@ impl Admin {
             }
         }
         Ok(())
+    }
+
+    async fn count_dead_letters(&self, group: &str) -> Result<u64> {
+        match self.dead_letters().owner(group).await {
+            Err(error) if error.code() == Some(response::UNSUPPORTED) => {}
+            listed => return Ok(listed?.total().unwrap_or(0)),
+        }
+        // Apache RocketMQ settles none, so it has all that the topic holds.
+        let queues = match self.queues(&names::dead_letter_topic(group)).await {
+            Err(Error::NoTopic { .. }) => return Ok(0),
+            queues => queues?,
+        };
+        Ok(queues.iter().map(|queue| queue.end.saturating_sub(queue.first)).fold(0, u64::saturating_add))
     }
 
     /// From the list of all, since asking for one group creates it.
@@ -148,6 +170,7 @@ impl Admin {
         Ok(Group {
             enabled: holders.iter().any(|(_, settings)| settings.consume_enable),
             max_retries: settings.retry_max_times.try_into().unwrap_or(0),
+            retry_policy: RetryPolicy::decode(&settings.group_retry_policy),
             attributes: settings.attributes.clone(),
             is_system: SYSTEM_GROUPS.contains(&&*name)
                 || SYSTEM_PREFIXES.iter().any(|start| name.starts_with(start)),

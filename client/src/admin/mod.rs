@@ -6,24 +6,39 @@
 //! admin.create_topic("orders").queues(16).await?;
 //! println!("billing is {} messages behind", admin.group("billing").await?.lag());
 //! admin.reset_group("billing", "orders", apogee_client::Start::Earliest).await?;
+//!
+//! let mut letters = admin.dead_letters().owner("billing").await?;
+//! while let Some(letter) = letters.next().await {
+//!     admin.settle(&letter?, apogee_client::admin::Action::Redrive).await?;
+//! }
 //! # Ok(()) }
 //! ```
 
 mod attributes;
+mod diagnosis;
 mod group_change;
 mod groups;
+mod held;
+mod listing;
 mod messages;
+mod pages;
 mod reset;
+mod retry_policy;
 mod topic_change;
 mod topics;
 
-use apogee_common::remoting::Command;
+use apogee_common::remoting::{Command, response};
 use futures_util::future::try_join_all;
 
+pub use self::diagnosis::{Finding, Report};
 pub use self::group_change::GroupChange;
 pub use self::groups::{Group, Member, QueueProgress};
+pub use self::held::{Action, HeldMessage, HeldState};
+pub use self::listing::Listing;
 pub use self::messages::Search;
+pub use self::pages::HeldMessages;
 pub use self::reset::Reset;
+pub use self::retry_policy::RetryPolicy;
 pub use self::topic_change::TopicChange;
 pub use self::topics::{QueueBounds, Topic};
 use crate::pool::Reply;
@@ -66,6 +81,17 @@ impl Admin {
             self.client.brokers.ask(&broker.address, request.clone()).await.map(|reply| (broker, reply))
         });
         try_join_all(calls).await
+    }
+
+    /// For a request that RocketMQ's protocol lacks.
+    async fn ask_apogee(&self, address: &str, request: Command) -> Result<Reply> {
+        self.client.brokers.ask(address, request).await.map_err(|error| match error {
+            Error::Refused { address, code: code @ response::UNSUPPORTED, .. } => {
+                let reason = "this needs an Apogee broker; Apache RocketMQ has no such request".into();
+                Error::Refused { address, code, reason }
+            }
+            error => error,
+        })
     }
 }
 
