@@ -63,6 +63,11 @@ impl Transaction {
         self.receipt.id()
     }
 
+    /// Where the half message is stored. It gets its offset only when it is committed.
+    pub fn receipt(&self) -> &Receipt {
+        &self.receipt
+    }
+
     /// Publishes the message, and waits until the broker has made that durable. It rides out a restart.
     ///
     /// [`Error::SettledOtherwise`] means that it was rolled back first. After any other error the checker settles
