@@ -17,6 +17,7 @@ mod query;
 mod salvage;
 mod send;
 mod session;
+mod sql;
 mod topics;
 
 pub use apogee_store::Bounds;

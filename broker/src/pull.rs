@@ -19,6 +19,8 @@ const MAX_MESSAGES: usize = 1024;
 /// One message is returned whatever its size.
 const MAX_BYTES: usize = 1 << 20;
 const MAX_HOLD: Duration = Duration::from_secs(60);
+/// A pull answers after this many reads in a row that its filter wanted nothing of.
+const MAX_FRUITLESS_READS: usize = 32;
 
 #[derive(Clone, Debug)]
 pub enum Selection {
@@ -82,7 +84,9 @@ impl Session {
         let broker = &*self.broker;
         let deadline = Instant::now() + pull.hold.min(MAX_HOLD);
         let (filter, is_broadcast) = self.filter_for(&pull)?;
-        let mut may_hold = !pull.hold.is_zero();
+        filter.check(&broker.config)?;
+        let (asked_from, mut may_hold) = (pull.offset, !pull.hold.is_zero());
+        let (mut was_held, mut fruitless_reads) = (false, 0);
         loop {
             let (step, end) = {
                 let mut turn = broker.store.sequencer();
@@ -92,7 +96,11 @@ impl Session {
                 Ok(Step::Read(queue, bounds)) => {
                     let (next, records) = self.read(queue, &pull, &filter).await?;
                     // If it got no further, a trim or a deletion overtook it, and the next step will say so.
-                    if next > pull.offset {
+                    if next <= pull.offset {
+                        continue;
+                    }
+                    fruitless_reads += 1;
+                    if !records.is_empty() || fruitless_reads == MAX_FRUITLESS_READS {
                         let status =
                             if records.is_empty() { PullStatus::NothingMatched } else { PullStatus::Found };
                         return Ok(Pulled {
@@ -102,8 +110,19 @@ impl Session {
                             records,
                         });
                     }
+                    // A pull that was held goes on waiting, or each unwanted message would cost a round trip.
+                    // One that began with a backlog answers, so that its consumer can commit what it passed.
+                    pull.offset = next;
+                    may_hold &= was_held && Instant::now() < deadline;
+                    tokio::task::yield_now().await;
                 }
-                Ok(Step::Hold(signal)) => may_hold = timeout_at(deadline, signal).await.is_ok(),
+                Ok(Step::Hold(signal)) => {
+                    (was_held, fruitless_reads) = (true, 0);
+                    may_hold = timeout_at(deadline, signal).await.is_ok();
+                }
+                Ok(Step::Answer(PullStatus::NothingNew, next, bounds)) if next > asked_from => {
+                    return Ok(Pulled { status: PullStatus::NothingMatched, next, bounds, records: Vec::new() });
+                }
                 Ok(Step::Answer(status, next, bounds)) => {
                     if status == PullStatus::OffsetMoved {
                         broker.committed(end).await?;

@@ -89,7 +89,7 @@ fn a_pull_with_no_filter_uses_the_heartbeats_and_is_refused_one_that_we_cannot_r
         response::STALE_SUBSCRIPTION,
         "heartbeat",
     );
-    wire.ok(heartbeat("alice", "SQL92", "a > 1"));
+    wire.ok(heartbeat("alice", "SQL92", "a >"));
     wire.refused(pull_with(0, "orders", 0, 0).field("expressionType", "TAG"), response::BAD_FILTER, "SQL92");
 }
 

@@ -45,7 +45,7 @@ async fn answer_rare(client: &Client, command: &Command) -> Answer {
     match command.code() {
         request::HEARTBEAT => consume::heartbeat(client, command).await,
         request::LEAVE => consume::leave(broker, header),
-        request::CHECK_FILTER => consume::check_filter(body),
+        request::CHECK_FILTER => consume::check_filter(broker, body),
         request::GROUP_MEMBERS => consume::members(broker, header),
         request::READ_OFFSET => consume::read_offset(broker, header).await,
         request::COMMIT_OFFSET => consume::commit_offset(broker, header).await,
