@@ -76,6 +76,42 @@ pub struct BrokerFlags {
     /// The most queues that a send can create a topic with; producers usually ask for 4 [default: 8]
     #[arg(long, value_name = "COUNT", env = "APOGEE_DEFAULT_QUEUES")]
     default_queues: Option<String>,
+    /// The delays that levels 1, 2 and so on stand for [default: 1s 5s 10s 30s 1m 2m ... 10m 20m 30m 1h 2h]
+    #[arg(long, value_name = "DURATION ...", env = "APOGEE_DELAY_LEVELS")]
+    delay_levels: Option<String>,
+    /// How far ahead a timer can be set [default: 400days]
+    #[arg(long, value_name = "DURATION", env = "APOGEE_MAX_DELAY")]
+    max_delay: Option<String>,
+    /// Whether a producer can recall a timer [default: true]
+    #[arg(long, value_name = "true|false", env = "APOGEE_RECALL")]
+    recall: Option<String>,
+    /// The most timers that can wait for one topic [default: 50000000]
+    #[arg(long, value_name = "COUNT", env = "APOGEE_MAX_TIMERS_PER_TOPIC")]
+    max_timers_per_topic: Option<String>,
+    /// From a half message to its first check [default: 6s]
+    #[arg(long, value_name = "DURATION", env = "APOGEE_TRANSACTION_TIMEOUT")]
+    transaction_timeout: Option<String>,
+    /// Between the checks of a transaction [default: 30s]
+    #[arg(long, value_name = "DURATION", env = "APOGEE_TRANSACTION_CHECK_INTERVAL")]
+    transaction_check_interval: Option<String>,
+    /// After this many checks with no outcome, a transaction is parked [default: 15]
+    #[arg(long, value_name = "COUNT", env = "APOGEE_TRANSACTION_MAX_CHECKS")]
+    transaction_max_checks: Option<String>,
+    /// The most unsettled transactions of one producer group [default: 1000000]
+    #[arg(long, value_name = "COUNT", env = "APOGEE_MAX_TRANSACTIONS_PER_GROUP")]
+    max_transactions_per_group: Option<String>,
+    /// How long dead letters are kept [default: 30days]
+    #[arg(long, value_name = "DURATION", env = "APOGEE_DEAD_LETTER_RETENTION")]
+    dead_letter_retention: Option<String>,
+    /// The most dead letters of one consumer group [default: 1000000]
+    #[arg(long, value_name = "COUNT", env = "APOGEE_MAX_DEAD_LETTERS_PER_GROUP")]
+    max_dead_letters_per_group: Option<String>,
+    /// Whether consumers can filter by SQL92 [default: true]
+    #[arg(long, value_name = "true|false", env = "APOGEE_SQL_FILTERS")]
+    sql_filters: Option<String>,
+    /// Whether a send that repeats a recent one is stored only once [default: false]
+    #[arg(long, value_name = "true|false", env = "APOGEE_DEDUPLICATE_SENDS")]
+    deduplicate_sends: Option<String>,
 }
 
 impl BrokerFlags {
@@ -93,6 +129,18 @@ impl BrokerFlags {
             ("auto_create_topics", self.auto_create_topics.as_slice()),
             ("auto_create_groups", self.auto_create_groups.as_slice()),
             ("default_queues", self.default_queues.as_slice()),
+            ("delay_levels", self.delay_levels.as_slice()),
+            ("max_delay", self.max_delay.as_slice()),
+            ("recall", self.recall.as_slice()),
+            ("max_timers_per_topic", self.max_timers_per_topic.as_slice()),
+            ("transaction_timeout", self.transaction_timeout.as_slice()),
+            ("transaction_check_interval", self.transaction_check_interval.as_slice()),
+            ("transaction_max_checks", self.transaction_max_checks.as_slice()),
+            ("max_transactions_per_group", self.max_transactions_per_group.as_slice()),
+            ("dead_letter_retention", self.dead_letter_retention.as_slice()),
+            ("max_dead_letters_per_group", self.max_dead_letters_per_group.as_slice()),
+            ("sql_filters", self.sql_filters.as_slice()),
+            ("deduplicate_sends", self.deduplicate_sends.as_slice()),
         ]);
         [self.node.given(), own].concat()
     }
@@ -110,5 +158,26 @@ pub struct ServeFlags {
 impl ServeFlags {
     pub fn given(&self) -> Given {
         [self.broker.given(), given([("nameserver_listen", &self.nameserver_listen)])].concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::FromArgMatches;
+
+    use super::super::settings::KEYS;
+    use super::*;
+
+    #[test]
+    fn every_setting_has_a_flag_and_a_variable_that_set_it() {
+        let command = ServeFlags::augment_args(clap::Command::new("serve"));
+        let flags = KEYS.map(|key| format!("--{}={key}", key.replace('_', "-")));
+        let matches = command.clone().get_matches_from(["serve".into()].into_iter().chain(flags));
+        let given = ServeFlags::from_arg_matches(&matches).unwrap().given();
+        for key in KEYS {
+            assert!(given.contains(&(key, key.into())), "{key}");
+            let variable = command.get_arguments().find(|flag| flag.get_id() == key).unwrap().get_env().unwrap();
+            assert!(key == "nameserver" || *variable == *format!("APOGEE_{}", key.to_uppercase()), "{key}");
+        }
     }
 }

@@ -20,11 +20,11 @@ const MAX_BLOCKING_THREADS: usize = 16;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Run a nameserver and a broker in one process
-    Serve(ServeFlags),
+    Serve(Box<ServeFlags>),
     /// Run a nameserver, which tells clients where the brokers are
     Nameserver(NodeFlags),
     /// Run a broker, which stores and delivers messages
-    Broker(BrokerFlags),
+    Broker(Box<BrokerFlags>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

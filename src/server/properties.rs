@@ -5,7 +5,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::settings::{self, KEYS, Settings};
 
 /// RocketMQ's names for settings that mean the same here.
-const SAME: [(&str, &str); 9] = [
+const SAME: [(&str, &str); 14] = [
     ("brokerName", "name"),
     ("brokerClusterName", "cluster"),
     ("namesrvAddr", "nameserver"),
@@ -15,6 +15,19 @@ const SAME: [(&str, &str); 9] = [
     ("autoCreateTopicEnable", "auto_create_topics"),
     ("autoCreateSubscriptionGroup", "auto_create_groups"),
     ("defaultTopicQueueNums", "default_queues"),
+    ("messageDelayLevel", "delay_levels"),
+    ("recallMessageEnable", "recall"),
+    ("transactionCheckMax", "transaction_max_checks"),
+    ("enablePropertyFilter", "sql_filters"),
+    ("deduplicateSends", "deduplicate_sends"),
+];
+
+/// Its names for durations, each a bare number of some unit.
+const COUNTED: [(&str, &str, &str); 4] = [
+    ("fileReservedTime", "retention", "h"),
+    ("timerMaxDelaySec", "max_delay", "s"),
+    ("transactionTimeOut", "transaction_timeout", "ms"),
+    ("transactionCheckInterval", "transaction_check_interval", "ms"),
 ];
 
 enum Outcome {
@@ -72,15 +85,19 @@ fn split(line: &str) -> Result<(&str, String)> {
 fn apply(key: &str, value: &str, settings: &mut Settings) -> Result<Outcome> {
     let key = key.to_ascii_lowercase();
     let renamed = SAME.iter().find(|(theirs, _)| theirs.eq_ignore_ascii_case(&key)).map(|(_, ours)| *ours);
+    let counted = COUNTED.iter().find(|(theirs, ..)| theirs.eq_ignore_ascii_case(&key));
     match renamed.unwrap_or(&key) {
+        // For other keys, no value is how a template leaves the default.
+        "delay_levels" => settings.set("delay_levels", value)?,
         _ if value.is_empty() => return Ok(Outcome::Unused),
+        _ if let Some((_, ours, unit)) = counted => {
+            let count: u64 = value.parse().map_err(|_| anyhow!("{value:?} is not a whole number (of {unit})"))?;
+            settings.set(ours, &format!("{count}{unit}"))?
+        }
         ours if KEYS.contains(&ours) => settings.set(ours, value)?,
         "listenport" => settings.listen_port = Some(settings::port(value)?),
         "bindaddress" => {
             settings.listen_ip = Some(value.parse().map_err(|_| anyhow!("{value:?} is not an IP address"))?)
-        }
-        "filereservedtime" => {
-            settings.set("retention", &format!("{}h", settings::number(value, 1..=i32::MAX as u64)?))?
         }
         "flushdisktype" if settings::one_of(value, [("SYNC_FLUSH", false), ("ASYNC_FLUSH", true)])? => {
             return Ok(Outcome::Ignored(
@@ -134,6 +151,23 @@ mod tests {
     }
 
     #[test]
+    fn rocketmqs_numbers_keep_their_units() {
+        let text = "messageDelayLevel=1s  5m 2h 3d\ntimerMaxDelaySec=60\nrecallMessageEnable=false\n\
+                    transactionTimeOut=1500\ntransactionCheckInterval=200\ntransactionCheckMax=3\n\
+                    enablePropertyFilter=false\ndeduplicateSends=true\n";
+        let mut settings = Settings::default();
+        assert_eq!(load(text, &mut settings).unwrap(), [""; 0]);
+        let broker = settings.broker;
+        assert_eq!(broker.delay_levels, [1, 300, 7200, 259_200].map(Duration::from_secs));
+        assert_eq!(
+            [broker.max_delay, broker.transaction_timeout, broker.transaction_check_interval],
+            [60_000, 1500, 200].map(Duration::from_millis)
+        );
+        assert_eq!(broker.transaction_max_checks, 3);
+        assert_eq!([broker.recall, broker.sql_filters, broker.deduplicate_sends], [false, false, true]);
+    }
+
+    #[test]
     fn line_ends_blank_lines_and_letter_case_change_nothing() {
         let read = |text: &str| {
             let mut settings = Settings::default();
@@ -151,6 +185,7 @@ mod tests {
     fn a_mistake_names_its_line() {
         for (text, expected) in [
             ("\n# note\nlistenPort=eleven", "line 3: `listenPort`: \"eleven\" is not a port from 0 to 65535"),
+            ("transactionTimeOut=6s", "line 1: `transactionTimeOut`: \"6s\" is not a whole number (of ms)"),
             ("brokerName", "line 1: expected `key=value`"),
             (
                 "a=1\r\nautoCreateTopicEnable=yes",

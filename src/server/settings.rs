@@ -14,8 +14,13 @@ use apogee_store::{Flush, Options};
 use bytesize::ByteSize;
 
 const MIB: u64 = 1 << 20;
+const MILLISECOND: Duration = Duration::from_millis(1);
+const SECOND: Duration = Duration::from_secs(1);
+/// A century, so that no time that a setting is added to can overflow.
+const MAX_DURATION: Duration = Duration::from_hours(36_525 * 24);
+const MAX_DELAY_LEVELS: usize = 1024;
 
-pub const KEYS: [&str; 15] = [
+pub const KEYS: [&str; 27] = [
     "data_dir",
     "listen",
     "nameserver_listen",
@@ -31,6 +36,18 @@ pub const KEYS: [&str; 15] = [
     "auto_create_topics",
     "auto_create_groups",
     "default_queues",
+    "delay_levels",
+    "max_delay",
+    "recall",
+    "max_timers_per_topic",
+    "transaction_timeout",
+    "transaction_check_interval",
+    "transaction_max_checks",
+    "max_transactions_per_group",
+    "dead_letter_retention",
+    "max_dead_letters_per_group",
+    "sql_filters",
+    "deduplicate_sends",
 ];
 
 /// A host as clients should dial it. With no port, the listener's own is meant.
@@ -69,7 +86,7 @@ impl Settings {
             "flush" => {
                 self.store.flush = one_of(value, [("sync", Flush::BeforeAck), ("async", Flush::Async)])?
             }
-            "retention" => self.store.retention = retention(value)?,
+            "retention" => self.store.retention = duration(value, SECOND..=Duration::MAX)?,
             "max_log_size" => self.store.max_bytes = Some(size(value, 4 * MIB..=u64::MAX)?),
             "segment_size" => self.store.segment_bytes = size(value, MIB / 16..=Options::MAX_SEGMENT_BYTES)?,
             "max_message_size" => {
@@ -80,6 +97,18 @@ impl Settings {
             "default_queues" => {
                 self.broker.default_queues = number(value, 1..=Config::MAX_QUEUES.into())? as u32
             }
+            "delay_levels" => self.broker.delay_levels = delay_levels(value)?,
+            "max_delay" => self.broker.max_delay = duration(value, SECOND..=MAX_DURATION)?,
+            "recall" => self.broker.recall = boolean(value)?,
+            "max_timers_per_topic" => self.broker.max_timers_per_topic = number(value, 1..=u64::MAX)?,
+            "transaction_timeout" => self.broker.transaction_timeout = duration(value, Duration::ZERO..=MAX_DURATION)?,
+            "transaction_check_interval" => self.broker.transaction_check_interval = duration(value, MILLISECOND..=MAX_DURATION)?,
+            "transaction_max_checks" => self.broker.transaction_max_checks = number(value, 1..=i32::MAX as u64)? as u32,
+            "max_transactions_per_group" => self.broker.max_transactions_per_group = number(value, 1..=u64::MAX)?,
+            "dead_letter_retention" => self.broker.dead_letter_retention = duration(value, SECOND..=MAX_DURATION)?,
+            "max_dead_letters_per_group" => self.broker.max_dead_letters_per_group = number(value, 1..=u64::MAX)?,
+            "sql_filters" => self.broker.sql_filters = boolean(value)?,
+            "deduplicate_sends" => self.broker.deduplicate_sends = boolean(value)?,
             _ => bail!("there is no such setting; those there are: {}", KEYS.join(", ")),
         }
         Ok(())
@@ -152,8 +181,24 @@ fn size(value: &str, range: RangeInclusive<u64>) -> Result<u64> {
     Ok(bytes)
 }
 
-fn retention(value: &str) -> Result<Duration> {
-    let duration = humantime::parse_duration(value).ok().filter(|duration| duration.as_secs() > 0);
-    duration
-        .with_context(|| format!("{value:?} is not a duration of a second or more, such as 72h or 30days"))
+fn duration(value: &str, range: RangeInclusive<Duration>) -> Result<Duration> {
+    let duration = humantime::parse_duration(value)
+        .map_err(|_| anyhow!("{value:?} is not a duration, such as 30s, 72h or 30days"))?;
+    // The parser would take it for months.
+    ensure!(!value.contains('M'), "{value:?} is ambiguous; write `m` for minutes, or `months`");
+    let [least, most] = [range.start(), range.end()].map(|bound| humantime::format_duration(*bound));
+    ensure!(duration >= *range.start(), "{value:?} is under the least allowed, {least}");
+    ensure!(duration <= *range.end(), "{value:?} is over the most allowed, {most}");
+    Ok(duration)
+}
+
+fn delay_levels(value: &str) -> Result<Vec<Duration>> {
+    let levels = list(value).flat_map(str::split_whitespace);
+    let levels = levels.map(|level| duration(level, Duration::ZERO..=MAX_DURATION)).collect::<Result<Vec<_>>>()?;
+    ensure!(
+        (1..=MAX_DELAY_LEVELS).contains(&levels.len()),
+        "there must be from 1 to {MAX_DELAY_LEVELS} levels, as in \"1s 5s 1m\", not {}",
+        levels.len()
+    );
+    Ok(levels)
 }

@@ -77,6 +77,14 @@ fn a_mistake_names_its_line_or_its_flag() {
         ("b.toml", "# note\n\nretenion = \"1h\"", "line 3: `retenion`: there is no such setting"),
         ("c.toml", "name = \"a\"\nflush = async", "line 2"),
         ("d.conf", "a=1\nmaxMessageSize=1GB", "line 2: `maxMessageSize`: \"1GB\" is over the most allowed"),
+        ("f.conf", "\nmessageDelayLevel=", "line 2: `messageDelayLevel`: there must be from 1 to 1024 levels"),
+        ("g.conf", "messageDelayLevel=1s 5 10s", "line 1: `messageDelayLevel`: \"5\" is not a duration"),
+        ("h.conf", "messageDelayLevel=1s 1M", "\"1M\" is ambiguous"),
+        ("i.conf", "transactionCheckInterval=0", "\"0ms\" is under the least allowed, 1ms"),
+        ("j.conf", "timerMaxDelaySec=99999999999", "is over the most allowed, 100years"),
+        ("k.toml", "delay_levels = []", "line 1: `delay_levels`: there must be"),
+        ("l.toml", "transaction_timeout = 6000", "line 1: `transaction_timeout`: \"6000\" is not a duration"),
+        ("m.toml", "max_timers_per_topic = 0", "\"0\" is not a whole number from 1"),
         ("e.conf", "a\0=\x001\0", "not UTF-8"),
     ] {
         fs::write(folder.path().join(name), text).unwrap();
@@ -85,6 +93,8 @@ fn a_mistake_names_its_line_or_its_flag() {
     }
     let said = refusal(folder.path(), |command| command.env("NAMESRV_ADDR", "no-port"));
     assert!(said.contains("--nameserver: \"no-port\" has no port"), "{said}");
+    let said = refusal(folder.path(), |command| command.env("APOGEE_TRANSACTION_MAX_CHECKS", "0"));
+    assert!(said.contains("--transaction-max-checks: \"0\" is not a whole number"), "{said}");
 }
 
 #[test]
