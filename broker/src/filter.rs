@@ -49,7 +49,10 @@ impl Filter {
                 }
             }))),
             "SQL92" => remembered(expression).map(|condition| Self(Rule::Sql(condition))),
-            _ => Err(Error::BadFilter(format!("{} filters are not supported; use TAG or SQL92", shown(language)))),
+            _ => Err(Error::BadFilter(format!(
+                "{} filters are not supported; use TAG or SQL92",
+                shown(language)
+            ))),
         }
     }
 

@@ -121,7 +121,12 @@ impl Session {
                     may_hold = timeout_at(deadline, signal).await.is_ok();
                 }
                 Ok(Step::Answer(PullStatus::NothingNew, next, bounds)) if next > asked_from => {
-                    return Ok(Pulled { status: PullStatus::NothingMatched, next, bounds, records: Vec::new() });
+                    return Ok(Pulled {
+                        status: PullStatus::NothingMatched,
+                        next,
+                        bounds,
+                        records: Vec::new(),
+                    });
                 }
                 Ok(Step::Answer(status, next, bounds)) => {
                     if status == PullStatus::OffsetMoved {

@@ -176,7 +176,8 @@ mod tests {
         let given = ServeFlags::from_arg_matches(&matches).unwrap().given();
         for key in KEYS {
             assert!(given.contains(&(key, key.into())), "{key}");
-            let variable = command.get_arguments().find(|flag| flag.get_id() == key).unwrap().get_env().unwrap();
+            let variable =
+                command.get_arguments().find(|flag| flag.get_id() == key).unwrap().get_env().unwrap();
             assert!(key == "nameserver" || *variable == *format!("APOGEE_{}", key.to_uppercase()), "{key}");
         }
     }

@@ -91,7 +91,8 @@ fn apply(key: &str, value: &str, settings: &mut Settings) -> Result<Outcome> {
         "delay_levels" => settings.set("delay_levels", value)?,
         _ if value.is_empty() => return Ok(Outcome::Unused),
         _ if let Some((_, ours, unit)) = counted => {
-            let count: u64 = value.parse().map_err(|_| anyhow!("{value:?} is not a whole number (of {unit})"))?;
+            let count: u64 =
+                value.parse().map_err(|_| anyhow!("{value:?} is not a whole number (of {unit})"))?;
             settings.set(ours, &format!("{count}{unit}"))?
         }
         ours if KEYS.contains(&ours) => settings.set(ours, value)?,

@@ -101,12 +101,24 @@ impl Settings {
             "max_delay" => self.broker.max_delay = duration(value, SECOND..=MAX_DURATION)?,
             "recall" => self.broker.recall = boolean(value)?,
             "max_timers_per_topic" => self.broker.max_timers_per_topic = number(value, 1..=u64::MAX)?,
-            "transaction_timeout" => self.broker.transaction_timeout = duration(value, Duration::ZERO..=MAX_DURATION)?,
-            "transaction_check_interval" => self.broker.transaction_check_interval = duration(value, MILLISECOND..=MAX_DURATION)?,
-            "transaction_max_checks" => self.broker.transaction_max_checks = number(value, 1..=i32::MAX as u64)? as u32,
-            "max_transactions_per_group" => self.broker.max_transactions_per_group = number(value, 1..=u64::MAX)?,
-            "dead_letter_retention" => self.broker.dead_letter_retention = duration(value, SECOND..=MAX_DURATION)?,
-            "max_dead_letters_per_group" => self.broker.max_dead_letters_per_group = number(value, 1..=u64::MAX)?,
+            "transaction_timeout" => {
+                self.broker.transaction_timeout = duration(value, Duration::ZERO..=MAX_DURATION)?
+            }
+            "transaction_check_interval" => {
+                self.broker.transaction_check_interval = duration(value, MILLISECOND..=MAX_DURATION)?
+            }
+            "transaction_max_checks" => {
+                self.broker.transaction_max_checks = number(value, 1..=i32::MAX as u64)? as u32
+            }
+            "max_transactions_per_group" => {
+                self.broker.max_transactions_per_group = number(value, 1..=u64::MAX)?
+            }
+            "dead_letter_retention" => {
+                self.broker.dead_letter_retention = duration(value, SECOND..=MAX_DURATION)?
+            }
+            "max_dead_letters_per_group" => {
+                self.broker.max_dead_letters_per_group = number(value, 1..=u64::MAX)?
+            }
             "sql_filters" => self.broker.sql_filters = boolean(value)?,
             "deduplicate_sends" => self.broker.deduplicate_sends = boolean(value)?,
             _ => bail!("there is no such setting; those there are: {}", KEYS.join(", ")),
@@ -194,7 +206,8 @@ fn duration(value: &str, range: RangeInclusive<Duration>) -> Result<Duration> {
 
 fn delay_levels(value: &str) -> Result<Vec<Duration>> {
     let levels = list(value).flat_map(str::split_whitespace);
-    let levels = levels.map(|level| duration(level, Duration::ZERO..=MAX_DURATION)).collect::<Result<Vec<_>>>()?;
+    let levels =
+        levels.map(|level| duration(level, Duration::ZERO..=MAX_DURATION)).collect::<Result<Vec<_>>>()?;
     ensure!(
         (1..=MAX_DELAY_LEVELS).contains(&levels.len()),
         "there must be from 1 to {MAX_DELAY_LEVELS} levels, as in \"1s 5s 1m\", not {}",

@@ -26,7 +26,8 @@ fn pull_where(expression: &str, offset: u64, flags: i32) -> Command {
 }
 
 fn order(tag: &str, total: u32) -> Command {
-    send("orders", 0, format!("{tag} {total}")).field("i", format_args!("TAGS\u{1}{tag}\u{2}total\u{1}{total}\u{2}"))
+    send("orders", 0, format!("{tag} {total}"))
+        .field("i", format_args!("TAGS\u{1}{tag}\u{2}total\u{1}{total}\u{2}"))
 }
 
 fn start(flags: &[&str]) -> (Server, Wire) {

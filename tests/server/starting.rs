@@ -77,7 +77,11 @@ fn a_mistake_names_its_line_or_its_flag() {
         ("b.toml", "# note\n\nretenion = \"1h\"", "line 3: `retenion`: there is no such setting"),
         ("c.toml", "name = \"a\"\nflush = async", "line 2"),
         ("d.conf", "a=1\nmaxMessageSize=1GB", "line 2: `maxMessageSize`: \"1GB\" is over the most allowed"),
-        ("f.conf", "\nmessageDelayLevel=", "line 2: `messageDelayLevel`: there must be from 1 to 1024 levels"),
+        (
+            "f.conf",
+            "\nmessageDelayLevel=",
+            "line 2: `messageDelayLevel`: there must be from 1 to 1024 levels",
+        ),
         ("g.conf", "messageDelayLevel=1s 5 10s", "line 1: `messageDelayLevel`: \"5\" is not a duration"),
         ("h.conf", "messageDelayLevel=1s 1M", "\"1M\" is ambiguous"),
         ("i.conf", "transactionCheckInterval=0", "\"0ms\" is under the least allowed, 1ms"),

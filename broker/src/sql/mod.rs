@@ -39,7 +39,12 @@ enum Expr {
     Less(Box<[Expr; 2]>),
     In(Slot, BTreeSet<Box<[u8]>>),
     /// Negated, it is still false for a missing property, so it cannot be a [`Expr::Not`].
-    Has { property: Slot, part: Box<[u8]>, place: Place, is_negated: bool },
+    Has {
+        property: Slot,
+        part: Box<[u8]>,
+        place: Place,
+        is_negated: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Hash)]
@@ -106,7 +111,9 @@ impl Expr {
             Self::All(terms) => chain(terms, false),
             Self::Any(terms) => chain(terms, true),
             Self::Equal(sides) => sides[0].value(properties).equals(sides[1].value(properties)),
-            Self::Less(sides) => sides[0].value(properties).order(sides[1].value(properties)).map(Ordering::is_lt),
+            Self::Less(sides) => {
+                sides[0].value(properties).order(sides[1].value(properties)).map(Ordering::is_lt)
+            }
             Self::In(slot, choices) => properties[*slot].map(|text| choices.contains(text)),
             Self::Has { property, part, place, is_negated } => {
                 let has = |text: &[u8]| match place {

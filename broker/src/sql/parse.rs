@@ -1,7 +1,7 @@
 //! Reads a condition, all of it, or says where it cannot.
 //!
-//! The tokens are `sqlparser`'s. Its expression parser is not used: it takes property names such as `user` or
-//! `interval` for syntax, and builds a chain of ORs as deep as it is long, whatever its recursion limit.
+//! The tokens are `sqlparser`'s. Its expression parser is not used: it has no CONTAINS, takes properties such as
+//! `interval` for syntax, and builds a chain as deep as it is long, whatever its recursion limit.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,7 +18,8 @@ use crate::filter::shown;
 pub(super) const MAX_DEPTH: usize = 100;
 const PLACES: [(&str, Place); 3] =
     [("CONTAINS", Place::Anywhere), ("STARTSWITH", Place::Start), ("ENDSWITH", Place::End)];
-const OPERATORS: [&str; 9] = ["NOT", "AND", "OR", "BETWEEN", "IN", "IS", "CONTAINS", "STARTSWITH", "ENDSWITH"];
+const OPERATORS: [&str; 9] =
+    ["NOT", "AND", "OR", "BETWEEN", "IN", "IS", "CONTAINS", "STARTSWITH", "ENDSWITH"];
 const COMPARISONS: &str = "=, <>, <, <=, >, >=, IS, BETWEEN, IN, CONTAINS, STARTSWITH or ENDSWITH";
 
 #[derive(Debug)]
@@ -81,7 +82,10 @@ impl Operand {
     fn numeric(self) -> Result<Expr, Error> {
         match self.0 {
             Expr::Number(_) | Expr::Property(_) => Ok(self.0),
-            _ => Err(mistake(self.1, "only numbers and properties have an order; write a number without quotes")),
+            _ => Err(mistake(
+                self.1,
+                "only numbers and properties have an order; write a number without quotes",
+            )),
         }
     }
 
@@ -147,7 +151,8 @@ impl<'a> Parser<'a> {
         if matches!(sign, Token::Lt | Token::LtEq | Token::Gt | Token::GtEq) {
             self.advance();
             let (left, right) = (left.numeric()?, self.operand()?.numeric()?);
-            let strict = if matches!(sign, Token::Lt | Token::GtEq) { less(left, right) } else { less(right, left) };
+            let strict =
+                if matches!(sign, Token::Lt | Token::GtEq) { less(left, right) } else { less(right, left) };
             return Ok(negated_if(matches!(sign, Token::LtEq | Token::GtEq), strict));
         }
         if self.take_word("IS") {
@@ -226,13 +231,16 @@ impl<'a> Parser<'a> {
             Token::SingleQuotedString(text) => Expr::Text(text.as_bytes().into()),
             Token::Number(digits, _) => {
                 let is_whole = digits.bytes().all(|byte| byte.is_ascii_digit());
-                let number = if is_whole { digits.parse().ok().map(Number::Whole) } else { Number::parse(digits) };
+                let number =
+                    if is_whole { digits.parse().ok().map(Number::Whole) } else { Number::parse(digits) };
                 Expr::Number(number.ok_or_else(|| self.expected("a number that fits in 64 bits"))?)
             }
             _ if self.is_at("TRUE") => Expr::Truth(true),
             _ if self.is_at("FALSE") => Expr::Truth(false),
             _ if self.is_at("NULL") => Expr::Null,
-            Token::Word(word) if word.quote_style.is_none() && !OPERATORS.iter().any(|word| self.is_at(word)) => {
+            Token::Word(word)
+                if word.quote_style.is_none() && !OPERATORS.iter().any(|word| self.is_at(word)) =>
+            {
                 let next = self.slots.len();
                 Expr::Property(*self.slots.entry(word.value.as_bytes().into()).or_insert(next))
             }

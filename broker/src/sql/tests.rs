@@ -38,16 +38,28 @@ fn refusal(expression: &str) -> String {
 
 #[test]
 fn a_property_is_a_number_beside_a_number_and_text_beside_text() {
-    assert_all(Some(true), &["n = 5", "5 = n", "n = 5.0", "n = 5L", "n = '5'", "n <> '05'", "n < ten", "n>-1"]);
-    assert_all(Some(true), &["n >= 5", "n <= 5", "n<+6", "price > 9", "price < 1e1", "price > .5", "n > 0.0"]);
+    assert_all(
+        Some(true),
+        &["n = 5", "5 = n", "n = 5.0", "n = 5L", "n = '5'", "n <> '05'", "n < ten", "n>-1"],
+    );
+    assert_all(
+        Some(true),
+        &["n >= 5", "n <= 5", "n<+6", "price > 9", "price < 1e1", "price > .5", "n > 0.0"],
+    );
     assert_all(Some(true), &["big > 9007199254740992", "n BETWEEN 5 AND ten", "n NOT BETWEEN -3 AND 4"]);
-    assert_all(Some(false), &["n > 5", "n < 5", "n<-1", "n <> 5", "n = ten", "n BETWEEN 6 AND 7", "TAGS = 'Paid'"]);
+    assert_all(
+        Some(false),
+        &["n > 5", "n < 5", "n<-1", "n <> 5", "n = ten", "n BETWEEN 6 AND 7", "TAGS = 'Paid'"],
+    );
     assert_all(None, &["region > 1", "region = 1", "region <> 1", "region < n"]);
 }
 
 #[test]
 fn only_the_text_true_is_true() {
-    assert_all(Some(true), &["vip = TRUE", "true = vip", "region = FALSE", "n <> TRUE", "(n > 1) = TRUE", "TRUE"]);
+    assert_all(
+        Some(true),
+        &["vip = TRUE", "true = vip", "region = FALSE", "n <> TRUE", "(n > 1) = TRUE", "TRUE"],
+    );
     assert_all(Some(false), &["vip = FALSE", "FALSE"]);
 }
 
@@ -55,13 +67,19 @@ fn only_the_text_true_is_true() {
 fn text_is_matched_whole_from_a_list_or_in_part() {
     assert_all(Some(true), &["TAGS IN ('sent', 'paid')", "TAGS NOT IN ('sent')", r"quote = 'it''s \'"]);
     assert_all(Some(true), &["region CONTAINS '-w'", "region STARTSWITH 'eu'", "region ENDSWITH 'west'"]);
-    assert_all(Some(true), &["region NOT STARTSWITH 'west'", "region NOT ENDSWITH 'eu'", "city CONTAINS 'ü'"]);
+    assert_all(
+        Some(true),
+        &["region NOT STARTSWITH 'west'", "region NOT ENDSWITH 'eu'", "city CONTAINS 'ü'"],
+    );
     assert_all(Some(false), &["region NOT CONTAINS 'eu'", "region CONTAINS ''", "region NOT CONTAINS ''"]);
 }
 
 #[test]
 fn a_missing_property_is_unknown_but_where_rocketmq_says_otherwise() {
-    assert_all(None, &["x = 1", "x <> 'a'", "x > 1", "1 > x", "x IN ('a')", "x NOT IN ('a')", "x = TRUE", "NULL"]);
+    assert_all(
+        None,
+        &["x = 1", "x <> 'a'", "x > 1", "1 > x", "x IN ('a')", "x NOT IN ('a')", "x = TRUE", "NULL"],
+    );
     assert_all(None, &["x BETWEEN 1 AND 2", "x = 1 OR n = 1", "x = 1 AND n = 5", "tags = 'paid'"]);
     assert_all(Some(true), &["x IS NULL", "n IS NOT NULL", "x = 1 OR n = 5", "x = y", "'a' <> x"]);
     assert_all(Some(false), &["x = 1 AND n = 1", "x CONTAINS 'a'", "x NOT CONTAINS 'a'", "n = x"]);
@@ -69,7 +87,10 @@ fn a_missing_property_is_unknown_but_where_rocketmq_says_otherwise() {
 
 #[test]
 fn not_binds_before_and_and_that_before_or() {
-    assert_all(Some(true), &["n = 5 OR n = 1 AND n = 2", "NOT n = 1 AND n = 5", "NOT NOT n = 5", "(n) = (5)"]);
+    assert_all(
+        Some(true),
+        &["n = 5 OR n = 1 AND n = 2", "NOT n = 1 AND n = 5", "NOT NOT n = 5", "(n) = (5)"],
+    );
     assert_all(Some(false), &["(n = 5 OR n = 1) AND n = 2", "NOT n = 5 AND n = 1", "NOT x IS NULL"]);
 }
 
@@ -114,7 +135,8 @@ fn a_mistake_is_refused_with_its_place() {
 
 #[test]
 fn no_expression_overflows_the_stack() {
-    let nested = |open: &str, close: &str, depth| format!("{}n = 5{}", open.repeat(depth), close.repeat(depth));
+    let nested =
+        |open: &str, close: &str, depth| format!("{}n = 5{}", open.repeat(depth), close.repeat(depth));
     let check = move || {
         for chain in [" OR ", " AND "].map(|word| ["n = 4"; 20_000].join(word)) {
             assert!(!holds(&chain));
@@ -138,7 +160,8 @@ fn any_jumble_of_tokens_is_read_or_refused() {
     let mut random = fastrand::Rng::with_seed(1);
     let mut read = 0;
     for _ in 0..50_000 {
-        let expression: String = (0..random.usize(1..8)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+        let expression: String =
+            (0..random.usize(1..8)).map(|_| pieces[random.usize(..pieces.len())]).collect();
         match Condition::parse(&expression) {
             Ok(condition) => read += usize::from(condition.holds_for(b"n\x015")),
             Err(error) => assert!(error.to_string().contains("column"), "{expression:?}: {error}"),

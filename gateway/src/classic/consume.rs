@@ -99,7 +99,8 @@ pub(super) fn leave(broker: &Broker, header: &Header) -> Answer {
 
 pub(super) fn check_filter(broker: &Broker, body: &[u8]) -> Answer {
     let FilterCheck { subscription_data } = json::from_slice(body)?;
-    Filter::parse(&subscription_data.expression_type, &subscription_data.sub_string)?.check(broker.config())?;
+    Filter::parse(&subscription_data.expression_type, &subscription_data.sub_string)?
+        .check(broker.config())?;
     Ok(success())
 }
 
