@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 use apogee_common::LogPosition;
 use apogee_store::{Sequencer, Store};
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use crate::link::Links;
 use crate::members::Members;
 use crate::offsets::Unlogged;
+use crate::producers::Producers;
 use crate::{Catalog, Config, Error};
 
-const EXPIRY_INTERVAL: Duration = Duration::from_secs(5);
 /// The same unreadable bytes are met by every retry, and would flood the log.
 const REPEAT_ERRORS_AFTER: Duration = Duration::from_secs(60);
 
@@ -22,32 +23,23 @@ pub(crate) type Turn<'a> = Sequencer<'a, Catalog>;
 pub struct Broker {
     pub(crate) config: Config,
     pub(crate) store: Arc<Store<Catalog>>,
-    /// This and `unlogged` may be locked during a turn, never the other way round.
+    /// These three may be locked during a turn, never the other way round.
     pub(crate) members: Mutex<Members>,
+    pub(crate) producers: Mutex<Producers>,
     pub(crate) unlogged: Unlogged,
     pub(crate) links: Links,
+    pub(crate) timer_is_near: Notify,
     logged_error_at: Mutex<Option<Instant>>,
 }
 
 impl Broker {
     pub fn new(config: Config, store: Arc<Store<Catalog>>) -> Arc<Self> {
-        let (members, unlogged, links, logged_error_at) = Default::default();
-        Arc::new(Self { config, store, members, unlogged, links, logged_error_at })
+        let (members, producers, unlogged, links, timer_is_near, logged_error_at) = Default::default();
+        Arc::new(Self { config, store, members, producers, unlogged, links, timer_is_near, logged_error_at })
     }
 
     pub fn config(&self) -> &Config {
         &self.config
-    }
-
-    /// Logs coalesced offsets and expires silent members, for as long as it is polled.
-    pub async fn run_timers(&self) {
-        let expire = async {
-            loop {
-                tokio::time::sleep(EXPIRY_INTERVAL).await;
-                self.members.lock().expire(Instant::now());
-            }
-        };
-        tokio::join!(expire, self.log_offsets_as_they_come());
     }
 
     /// All before this is safe to acknowledge.
@@ -79,6 +71,12 @@ impl Broker {
         &self,
         read: impl FnOnce(&Store<Catalog>) -> Result<T, apogee_store::Error> + Send + 'static,
     ) -> Result<T, Error> {
+        if tokio::runtime::Handle::try_current().is_err() {
+            // There is no worker to keep free. Whoever polls by hand decides what else happens meanwhile.
+            let result = read(&self.store);
+            tokio::task::yield_now().await;
+            return result.map_err(|error| self.unreadable(&error));
+        }
         let store = self.store.clone();
         match tokio::task::spawn_blocking(move || read(&store)).await {
             Ok(result) => result.map_err(|error| self.unreadable(&error)),

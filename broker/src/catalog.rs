@@ -1,15 +1,18 @@
-//! The broker's durable state: topics, groups and committed offsets. Only a logged [`Change`] alters it.
+//! The broker's durable state: topics, groups, offsets, locks and recent sends. Only a logged [`Change`] alters it.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use apogee_common::catalog::{GroupConfig, TopicConfig};
-use apogee_common::{QueueId, QueueKey, QueueOffset, Timestamp, TopicId};
+use apogee_common::{LogPosition, QueueId, QueueKey, QueueOffset, Timestamp, TopicId};
 use apogee_store::State;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::error::quoted;
+use crate::locks::Locks;
+use crate::repeats::{RecentSends, Remembered};
 
 /// A nameserver that is further behind than this is sent every topic.
 const MAX_RECENT_TOPICS: usize = 4096;
@@ -43,6 +46,20 @@ pub enum Change {
         since: Timestamp,
         offsets: Vec<(QueueId, Committed)>,
     },
+    /// An operator last moved the group in this topic when the log ended at `at`.
+    Reset {
+        group: String,
+        topic: TopicId,
+        at: LogPosition,
+    },
+    /// With no holder, the locks are released.
+    Locks {
+        group: String,
+        holder: Option<Arc<str>>,
+        queues: Vec<QueueKey>,
+    },
+    Sends(Vec<Remembered>),
+    SendsForgotten,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,6 +84,7 @@ impl Topic {
 #[derive(Default)]
 pub(crate) struct Reading {
     pub since: Timestamp,
+    pub reset_at: LogPosition,
     pub offsets: BTreeMap<QueueId, Committed>,
 }
 
@@ -79,6 +97,8 @@ pub struct Catalog {
     /// By name, as offsets can outlive their group.
     pub(crate) readings: BTreeMap<String, BTreeMap<TopicId, Reading>>,
     pub(crate) offset_count: usize,
+    pub(crate) locks: Locks,
+    pub(crate) recent_sends: RecentSends,
     /// Counts changes to topics since this process began; `recent_topics` names the last ones.
     pub(crate) revision: u64,
     recent_topics: VecDeque<String>,
@@ -121,6 +141,7 @@ impl Catalog {
             self.topics.remove(&name);
             self.note_topic(name);
         }
+        self.locks.drop_topic(id);
         self.readings.retain(|_, readings| {
             self.offset_count -= readings.remove(&id).map_or(0, |reading| reading.offsets.len());
             !readings.is_empty()
@@ -166,6 +187,12 @@ impl State for Catalog {
                 reading.offsets.extend(offsets);
                 self.offset_count += reading.offsets.len() - before;
             }
+            Change::Reset { group, topic, at } => {
+                self.readings.entry(group).or_default().entry(topic).or_default().reset_at = at;
+            }
+            Change::Locks { group, holder, queues } => self.locks.set(group, holder, queues),
+            Change::Sends(sends) => sends.into_iter().for_each(|send| self.recent_sends.add(send)),
+            Change::SendsForgotten => self.recent_sends = RecentSends::default(),
         }
     }
 
@@ -180,11 +207,13 @@ impl State for Catalog {
             .iter()
             .map(|(name, config)| Change::Group { name: name.clone(), config: config.clone() });
         let offsets = self.readings.iter().flat_map(|(group, readings)| {
-            readings.iter().map(|(topic, reading)| Change::Offsets {
-                group: group.clone(),
-                topic: *topic,
-                since: reading.since,
-                offsets: reading.offsets.iter().map(|(queue, committed)| (*queue, *committed)).collect(),
+            readings.iter().flat_map(|(&topic, Reading { since, reset_at, offsets })| {
+                let offsets = offsets.iter().map(|(queue, committed)| (*queue, *committed)).collect();
+                let reset =
+                    (reset_at.0 > 0).then(|| Change::Reset { group: group.clone(), topic, at: *reset_at });
+                [Change::Offsets { group: group.clone(), topic, since: *since, offsets }]
+                    .into_iter()
+                    .chain(reset)
             })
         });
         [Change::NextTopicId(self.next_topic_id)]
@@ -192,6 +221,8 @@ impl State for Catalog {
             .chain(topics)
             .chain(groups)
             .chain(offsets)
+            .chain(self.locks.snapshot())
+            .chain(self.recent_sends.snapshot())
             .collect()
     }
 }
@@ -213,6 +244,13 @@ mod tests {
             config: GroupConfig { retry_policy, ..Default::default() },
         };
         let offsets = vec![(QueueId(3), Committed { offset: QueueOffset(300), is_reset: true })];
+        let queues = vec![QueueKey { topic: TopicId(7), queue: QueueId(3) }];
+        let receipt = crate::Receipt {
+            queue: QueueId(4),
+            offset: QueueOffset(5),
+            position: LogPosition(6),
+            due: Timestamp(7),
+        };
         for (change, expected) in [
             (
                 Change::Topic { id: TopicId(7), name: "t".into(), config: topic },
@@ -231,6 +269,13 @@ mod tests {
                 Change::Offsets { group: "g".into(), topic: TopicId(7), since: Timestamp(9), offsets },
                 "05 0167 07 09 01 03fb2c0101",
             ),
+            (Change::Reset { group: "g".into(), topic: TopicId(7), at: LogPosition(9) }, "06 0167 07 09"),
+            (Change::Locks { group: "g".into(), holder: Some("c".into()), queues }, "07 0167 010163 01 0703"),
+            (
+                Change::Sends(vec![Remembered { fingerprint: [1, 2], at: Timestamp(3), receipt }]),
+                "08 01 0102 03 04050607",
+            ),
+            (Change::SendsForgotten, "09"),
         ] {
             let hex: String = codec::encode(&change).iter().map(|byte| format!("{byte:02x}")).collect();
             assert_eq!(hex, expected.replace(' ', ""), "{change:?}");

@@ -1,7 +1,7 @@
 //! Why a broker refuses a request. A gateway gives each reason its protocol's code.
 
 use apogee_common::names::NameError;
-use apogee_common::{Malformed, QueueId};
+use apogee_common::{LogPosition, Malformed, QueueId};
 use apogee_store::WriteError;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,6 +28,21 @@ pub enum Error {
     TooLarge { size: usize, limit: usize },
     #[error("{0}")]
     BadMessage(String),
+    #[error(
+        "{owner} has reached its quota of {limit} {what} on this broker; settle some, or raise `{setting}`"
+    )]
+    Quota { owner: String, limit: u64, what: &'static str, setting: &'static str },
+
+    #[error(
+        "no such message is held at position {0}; it may have been settled before the retained log begins"
+    )]
+    NotHeld(LogPosition),
+    #[error("the message is {0} already, and that is final")]
+    Settled(&'static str),
+    #[error("the message cannot be recalled: {0}")]
+    CannotRecall(String),
+    #[error("the reply is stored, but its requester `{client_id}` {reason}")]
+    NoRequester { client_id: String, reason: &'static str },
 
     #[error("{0}")]
     BadFilter(String),

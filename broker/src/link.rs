@@ -36,6 +36,15 @@ pub(crate) struct Links {
 }
 
 impl Broker {
+    /// Clients need routes for these before anything has been sent to them, which creates them.
+    fn always_routed(&self) -> [String; 2] {
+        [names::TRACE_TOPIC.into(), names::reply_topic(&self.config.cluster)]
+    }
+
+    pub(crate) fn is_always_routed(&self, topic: &str) -> bool {
+        self.always_routed().iter().any(|name| name == topic)
+    }
+
     /// Returns once every nameserver that is up knows the topics as they are now.
     pub async fn publish_routes(&self) -> Result<(), Error> {
         self.links.round.send_modify(|round| *round += 1);
@@ -146,8 +155,10 @@ impl Link {
     }
 
     fn reports(&self, catalog: &Catalog, known: Option<u64>) -> Vec<Report> {
-        let queues =
-            |name: &String| (name.clone(), catalog.topics.get(name).map(|topic| topic.config.queues));
+        let queues = |name: &String| {
+            let stand_in = || self.broker.is_always_routed(name).then(|| Queues::new(1));
+            (name.clone(), catalog.topics.get(name).map(|topic| topic.config.queues).or_else(stand_in))
+        };
         if let Some(changed) = known.and_then(|known| catalog.topics_changed_since(known)) {
             return vec![Report::Update { topics: changed.map(queues).collect() }];
         }
@@ -155,7 +166,9 @@ impl Link {
         let template = Queues { permission: Permission::TEMPLATE, ..Queues::new(config.default_queues) };
         let template = config.auto_create_topics.then(|| (names::AUTO_CREATE_TOPIC.to_owned(), template));
         let mut topics = catalog.topics.iter().map(|(name, topic)| (name.clone(), topic.config.queues));
-        let first = template.into_iter().chain(topics.by_ref().take(TOPICS_PER_REPORT)).collect();
+        let stand_ins = self.broker.always_routed().map(|name| (name, Queues::new(1)));
+        let first =
+            template.into_iter().chain(stand_ins).chain(topics.by_ref().take(TOPICS_PER_REPORT)).collect();
         let rest: Vec<_> = topics.map(|(name, queues)| (name, Some(queues))).collect();
         let rest = rest.chunks(TOPICS_PER_REPORT).map(|chunk| Report::Update { topics: chunk.into() });
         [Report::Register { broker: self.identity.clone(), topics: first }].into_iter().chain(rest).collect()

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 
 use crate::{Error, Filter, Notice};
 
-const EXPIRY: Duration = Duration::from_secs(120);
+pub(crate) const EXPIRY: Duration = Duration::from_secs(120);
 
 pub(crate) type SessionId = u64;
 
@@ -176,7 +176,7 @@ mod tests {
 
         members.expire(start + EXPIRY);
         assert!(members.of("g").map(|member| &*member.client_id).eq(["alice"]));
-        assert_eq!(notices.try_recv(), Ok(Notice::MembersChanged { group: "g".into() }));
+        assert!(matches!(notices.try_recv(), Ok(Notice::MembersChanged { group }) if group == "g"));
     }
 
     #[test]

@@ -228,6 +228,10 @@ impl Broker {
         let offsets: Vec<_> = searching.await?;
         self.decide(|turn| {
             put_offsets(turn, group, id, offsets.clone(), true)?;
+            if turn.state().reading(group, id).is_some() {
+                turn.admit_change()?;
+                turn.log(Change::Reset { group: group.into(), topic: id, at: turn.end() });
+            }
             turn.interrupt(id);
             Ok(offsets)
         })

@@ -3,11 +3,14 @@
 use std::net::SocketAddr;
 use std::ops::{ControlFlow, RangeInclusive};
 
-use apogee_common::record::Record;
-use apogee_common::{LogPosition, QueueId, QueueKey, QueueOffset, Timestamp, properties};
+use apogee_common::{LogPosition, QueueId, QueueKey, QueueOffset, Timestamp, TopicId, properties};
+use apogee_store::{Held, Hold, Message, Purpose, Reach, Search, Store};
 
+use crate::broker::Turn;
+use crate::copy::property;
+use crate::held::{Reading, Standing};
 use crate::pull::serve;
-use crate::{Broker, Error};
+use crate::{Broker, Catalog, Error};
 
 const MAX_MATCHES: usize = 64;
 /// The newest match is returned whatever its size.
@@ -31,12 +34,47 @@ pub struct KeyQuery {
 }
 
 impl KeyQuery {
-    fn matches(&self, mut record: &[u8]) -> bool {
-        let Ok(record) = Record::decode(&mut record) else { return false };
-        let get = |name| properties::get(record.content.properties, name).unwrap_or_default();
-        get(properties::UNIQUE_ID) == self.key.as_bytes()
-            || self.kind == KeyKind::Either
-                && properties::split_keys(get(properties::KEYS)).any(|key| key == self.key.as_bytes())
+    fn matches(&self, payload: &[u8]) -> bool {
+        match self.kind {
+            KeyKind::UniqueId => property(payload, properties::UNIQUE_ID) == self.key.as_bytes(),
+            KeyKind::Either => has_key(payload, self.key.as_bytes()),
+        }
+    }
+}
+
+/// As one of its keys, or as its unique id.
+pub(crate) fn has_key(payload: &[u8], key: &[u8]) -> bool {
+    property(payload, properties::UNIQUE_ID) == key
+        || properties::split_keys(property(payload, properties::KEYS)).any(|found| found == key)
+}
+
+/// The message that a position names.
+pub(crate) struct Found {
+    pub topic: TopicId,
+    /// As a consumer gets it.
+    pub record: Vec<u8>,
+    /// False for a half message or a timer, which no consumer has had.
+    pub is_in_a_queue: bool,
+}
+
+fn is_dead_letter(hold: &Hold) -> bool {
+    hold.shelf.purpose() == Some(Purpose::DeadLetter)
+}
+
+pub(crate) fn read_position(
+    store: &Store<Catalog>,
+    position: LogPosition,
+    store_host: SocketAddr,
+) -> Reading<Option<Found>> {
+    let found = |message: Message<'_>| {
+        let mut record = Vec::new();
+        serve(message, store_host, &mut record);
+        let is_in_a_queue = message.held.is_none_or(|(_, hold)| is_dead_letter(&hold));
+        Found { topic: message.queue.topic, record, is_in_a_queue }
+    };
+    match store.message_at(position, Reach::Disk, |message| message.held.is_none().then(|| found(message)))? {
+        Some(Some(plain)) => Ok(Some(plain)),
+        _ => Ok(Standing::read(store, position)?.record().map(|held| found(held.as_message()))),
     }
 }
 
@@ -48,8 +86,20 @@ impl Broker {
         let Some(topic) = topic else { return Ok(Vec::new()) };
         self.read_disk(move |store| {
             let (mut found, mut bytes) = (Vec::new(), 0);
-            store.search(topic, query.key.as_bytes(), query.stored.clone(), |message| {
-                if query.matches(message.payload) {
+            let search = Search {
+                topic,
+                key: query.key.as_bytes(),
+                stored: query.stored.clone(),
+                from: LogPosition(0),
+            };
+            store.search(&search, |message| {
+                // Of what is held, only dead letters are in the topic, and each has one record that is unsettled.
+                let is_in_the_topic = (message.held).is_none_or(|(ticket, hold)| {
+                    is_dead_letter(&hold) && store.sequencer().is_unsettled(ticket)
+                });
+                if is_in_the_topic && query.matches(message.payload) {
+                    let held = message.to_held();
+                    let message = held.as_ref().map_or(message, Held::as_message);
                     bytes += message.payload.len();
                     if bytes > MAX_BYTES && !found.is_empty() {
                         return ControlFlow::Break(());
@@ -71,17 +121,9 @@ impl Broker {
         position: LogPosition,
         store_host: SocketAddr,
     ) -> Result<Option<Vec<u8>>, Error> {
-        let reading = self.read_disk(move |store| {
-            let mut record = Vec::new();
-            let topic = store.message_at(position, |message| {
-                serve(message, store_host, &mut record);
-                message.queue.topic
-            })?;
-            Ok((topic, record))
-        });
-        let (topic, record) = reading.await?;
-        self.decide(|turn| Ok(topic.filter(|id| turn.state().topic_names.contains_key(id)).map(|_| record)))
-            .await
+        let found = self.read_disk(move |store| read_position(store, position, store_host)).await?;
+        let has_topic = |turn: &Turn<'_>, found: &Found| turn.state().topic_names.contains_key(&found.topic);
+        self.decide(|turn| Ok(found.filter(|found| has_topic(turn, found)).map(|found| found.record))).await
     }
 
     /// The offset of the first message stored at or after `time`; the queue's next offset if there is none.

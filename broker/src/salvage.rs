@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
-use apogee_common::record::Record;
-use apogee_common::{QueueId, QueueKey, QueueOffset, TopicId};
+use apogee_common::{QueueId, QueueKey, QueueOffset, TopicId, names};
 use apogee_store::disk::Disk;
 use apogee_store::inspect::{self, Content, Loss};
-use apogee_store::{Error, Opened, Options, Store};
+use apogee_store::{Error, Opened, Options, Purpose, Store};
 use serde::Serialize;
 
 use crate::broker::Turn;
+use crate::copy::content;
 use crate::topics::plain_topic;
 use crate::{Catalog, Change};
 
@@ -72,15 +72,17 @@ fn take_stock(disk: &dyn Disk, mut progress: impl FnMut((u64, u64))) -> Result<R
     inspect::survey::<Catalog>(disk, |item| {
         progress(item.progress);
         remains.has_lost_records |= matches!(item.content, Content::Lost);
-        if let Content::Message { queue, offset, mut payload, .. } = item.content {
+        if let Content::Message { queue, offset, .. } = item.content {
             let runs = remains.offsets.entry(queue).or_default();
             match runs.last_mut().filter(|run| run.end == offset) {
                 Some(run) => run.end = offset + 1,
                 None => runs.push(offset..offset + 1),
             }
-            let name =
-                || Record::decode(&mut payload).map(|record| record.content.topic.into()).unwrap_or_default();
-            remains.topic_names.entry(queue.topic).or_insert_with(name);
+        }
+        if let Content::Message { queue: QueueKey { topic, .. }, payload, .. }
+        | Content::Held { topic, payload, .. } = item.content
+        {
+            remains.topic_names.entry(topic).or_insert_with(|| content(payload).topic.into());
         }
         ControlFlow::Continue(())
     })?;
@@ -90,7 +92,12 @@ fn take_stock(disk: &dyn Disk, mut progress: impl FnMut((u64, u64))) -> Result<R
 /// Queues with no topic get theirs back, unless its name has a new life and so it was deleted.
 fn adopt_orphans(turn: &mut Turn<'_>, remains: &Remains) -> Vec<String> {
     let mut orphans = BTreeMap::new();
-    for queue in turn.queues().filter(|queue| !turn.state().topic_names.contains_key(&queue.topic)) {
+    let waiting = turn
+        .stocks(Purpose::Timer)
+        .map(|(shelf, _)| QueueKey { topic: TopicId(shelf.owner() as u32), queue: QueueId(0) });
+    for queue in
+        turn.queues().chain(waiting).filter(|queue| !turn.state().topic_names.contains_key(&queue.topic))
+    {
         let count: &mut u32 = orphans.entry(queue.topic).or_default();
         *count = (*count).max(queue.queue.0 + 1);
     }
@@ -133,6 +140,10 @@ fn find_gaps(turn: &Turn<'_>, remains: &Remains) -> Vec<Gap> {
         let (bounds, Some(topic)) = (turn.bounds(queue), turn.state().topic_names.get(&queue.topic)) else {
             continue;
         };
+        // Dead letters leave gaps as they are settled.
+        if topic.starts_with(names::DEAD_LETTER_PREFIX) {
+            continue;
+        }
         let mut expected = bounds.first;
         for run in remains.offsets.get(&queue).into_iter().flatten().chain([&(bounds.next..bounds.next)]) {
             if run.start > expected {

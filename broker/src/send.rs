@@ -1,91 +1,21 @@
-//! Sends, in two steps. [`Broker::stage`] checks and encodes each request on its connection's thread;
-//! [`Broker::sequence`] then gives all that one read brought their offsets, in one turn.
+//! The second step of a send: all that one read brought is given its place in the log, in one turn.
 
-use std::net::SocketAddr;
-use std::ops::Range;
-
-use apogee_common::batch::Item;
 use apogee_common::catalog::Permission;
-use apogee_common::record::{self, Content, system_flag};
-use apogee_common::{
-    LogPosition, Malformed, QueueId, QueueKey, QueueOffset, Timestamp, message_id, names, properties,
-};
+use apogee_common::record::{self, Content};
+use apogee_common::{LogPosition, QueueId, QueueKey, Timestamp, names};
 use apogee_store::{Digest, Payload, Placed};
 
 use crate::broker::Turn;
 use crate::catalog::check_queue;
+use crate::copy::{content, rewrite};
+use crate::repeats::{self, Remembered};
+use crate::retries::{group_topic, is_given_up};
+use crate::stage::{Request, Terms};
 use crate::topics::{plain_topic, put_topic};
-use crate::{Broker, Error};
+use crate::{Broker, Change, Error, Receipt, Sends};
 
-/// The reply names each message of a batch, and has to fit in a frame.
-const MAX_BATCH_MESSAGES: usize = 100_000;
 /// What a producer gets that does not say how many queues a new topic should have.
 const QUEUES_IF_UNASKED: u32 = 4;
-/// Larger buffers are freed after use.
-const MAX_KEPT_BYTES: usize = 1 << 20;
-
-/// What the messages of one request have in common.
-#[derive(Clone, Copy, Debug)]
-pub struct Outgoing<'a> {
-    pub topic: &'a str,
-    /// `None` lets the broker choose.
-    pub queue: Option<QueueId>,
-    /// How many queues the topic should have if this send creates it.
-    pub new_topic_queues: Option<u32>,
-    pub system_flag: i32,
-    pub born_at: Timestamp,
-    pub born_host: SocketAddr,
-    pub reconsume_times: i32,
-    /// The bytes that count against the size limit: the body, or the whole batch.
-    pub size: usize,
-    /// A batch's own properties. They are not stored, but may ask for what we must refuse.
-    pub batch_properties: Option<&'a [u8]>,
-}
-
-/// Staged requests. Reuse one, and a send allocates nothing.
-#[derive(Default)]
-pub struct Sends {
-    requests: Vec<Request>,
-    messages: Vec<Message>,
-    topics: String,
-    payloads: Vec<u8>,
-    keys: Vec<u32>,
-    properties: Vec<u8>,
-    order: Vec<(QueueKey, usize)>,
-    next_queue: u32,
-}
-
-struct Request {
-    topic: Range<usize>,
-    queue: Option<QueueId>,
-    new_topic_queues: Option<u32>,
-    messages: Range<usize>,
-    outcome: Result<QueueId, Error>,
-}
-
-struct Message {
-    payload: Range<usize>,
-    crc: u32,
-    tag: u32,
-    keys: Range<usize>,
-    placed: Placed,
-}
-
-/// Where a request's messages went. They have consecutive offsets.
-pub struct Sent<'a> {
-    pub queue: QueueId,
-    messages: &'a [Message],
-}
-
-impl Sent<'_> {
-    pub fn first_offset(&self) -> QueueOffset {
-        self.messages[0].placed.offset
-    }
-
-    pub fn positions(&self) -> impl Iterator<Item = LogPosition> {
-        self.messages.iter().map(|message| message.placed.position)
-    }
-}
 
 /// What has to happen before any of the outcomes may be told.
 #[derive(Clone, Copy, Debug)]
@@ -97,43 +27,13 @@ pub struct Sequenced {
     pub created_topic: bool,
 }
 
-impl Sends {
-    /// After [`Broker::sequence`], one for each request that was staged, in order.
-    pub fn outcomes(&self) -> impl Iterator<Item = Result<Sent<'_>, &Error>> {
-        self.requests.iter().map(|request| {
-            request
-                .outcome
-                .as_ref()
-                .map(|&queue| Sent { queue, messages: &self.messages[request.messages.clone()] })
-        })
-    }
-
-    pub fn clear(&mut self) {
-        if self.payloads.capacity() > MAX_KEPT_BYTES {
-            *self = Self { next_queue: self.next_queue, ..Self::default() };
-        }
-        self.requests.clear();
-        self.messages.clear();
-        self.topics.clear();
-        self.payloads.clear();
-        self.keys.clear();
-    }
-}
-
-/// Refuses a property that asks for something other than plain delivery, so that it is never stored as that.
-fn check_is_plain(name: &[u8], value: &[u8]) -> Result<(), Error> {
-    let is_positive =
-        || str::from_utf8(value).ok().and_then(|text| text.parse::<i64>().ok()).is_none_or(|n| n > 0);
-    match name {
-        b"TRAN_MSG" if value.eq_ignore_ascii_case(b"true") => Err(unsupported("transactional")),
-        b"DELAY" if is_positive() => Err(unsupported("delayed")),
-        b"TIMER_DELAY_SEC" | b"TIMER_DELAY_MS" | b"TIMER_DELIVER_MS" => Err(unsupported("delayed")),
-        _ => Ok(()),
-    }
-}
-
-fn unsupported(kind: &str) -> Error {
-    Error::BadMessage(format!("{kind} messages are not supported by this broker; nothing was stored"))
+/// One message of a request, with the queue that was chosen for it.
+#[derive(Clone, Copy)]
+struct Arrival<'a> {
+    request: &'a Request,
+    topic: &'a str,
+    queue: QueueKey,
+    payload: Payload<'a>,
 }
 
 impl Broker {
@@ -144,97 +44,6 @@ impl Broker {
 
     pub async fn room(&self) {
         self.store.room().await;
-    }
-
-    pub fn check_size(&self, size: usize) -> Result<(), Error> {
-        let limit = self.config.max_message_bytes;
-        if size > limit { Err(Error::TooLarge { size, limit }) } else { Ok(()) }
-    }
-
-    /// Adds a request to `sends`: all its messages, or on an error none.
-    pub fn stage<'a>(
-        &self,
-        sends: &mut Sends,
-        outgoing: &Outgoing<'_>,
-        mut items: impl Iterator<Item = Result<Item<'a>, Malformed>>,
-    ) -> Result<(), Error> {
-        names::check_topic(outgoing.topic)?;
-        self.check_size(outgoing.size)?;
-        if outgoing.system_flag & system_flag::TRANSACTION == system_flag::PREPARED {
-            return Err(unsupported("transactional"));
-        }
-        if let Some(batch_properties) = outgoing.batch_properties {
-            if outgoing.topic.starts_with(names::RETRY_PREFIX) {
-                return Err(Error::BadMessage("a batch cannot be sent to a retry topic".into()));
-            }
-            properties::iter(batch_properties).try_for_each(|(name, value)| check_is_plain(name, value))?;
-        }
-        let (first, payload_bytes, keys) = (sends.messages.len(), sends.payloads.len(), sends.keys.len());
-        let staged = items.try_for_each(|item| match sends.messages.len() - first {
-            MAX_BATCH_MESSAGES => {
-                Err(Error::BadMessage(format!("a batch exceeds {MAX_BATCH_MESSAGES} messages")))
-            }
-            _ => self.stage_message(sends, outgoing, item?),
-        });
-        staged.inspect_err(|_| {
-            sends.messages.truncate(first);
-            sends.payloads.truncate(payload_bytes);
-            sends.keys.truncate(keys);
-        })?;
-        if sends.messages.len() == first {
-            return Err(Error::BadMessage("the batch is empty".into()));
-        }
-        let topic = sends.topics.len()..sends.topics.len() + outgoing.topic.len();
-        sends.topics.push_str(outgoing.topic);
-        let Outgoing { queue, new_topic_queues, .. } = *outgoing;
-        let messages = first..sends.messages.len();
-        sends.requests.push(Request { topic, queue, new_topic_queues, messages, outcome: Ok(QueueId(0)) });
-        Ok(())
-    }
-
-    fn stage_message(&self, sends: &mut Sends, outgoing: &Outgoing<'_>, item: Item<'_>) -> Result<(), Error> {
-        let Sends { payloads, keys, properties: stored, .. } = sends;
-        stored.clear();
-        let mut has_unique_id = false;
-        for (name, value) in properties::iter(item.properties) {
-            check_is_plain(name, value)?;
-            has_unique_id |= name == properties::UNIQUE_ID.as_bytes();
-            // A message that is consumed and sent on still carries what its last broker added.
-            if name != properties::CLUSTER.as_bytes() && name != b"POP_CK" {
-                properties::push(stored, name, value);
-            }
-        }
-        if !has_unique_id {
-            properties::push(stored, properties::UNIQUE_ID, message_id::unique_id().as_str());
-        }
-        properties::push(stored, properties::CLUSTER, &self.config.cluster);
-        if stored.len() > properties::MAX_BYTES {
-            let (size, limit) = (stored.len(), properties::MAX_BYTES);
-            return Err(Error::BadMessage(format!(
-                "{size} bytes of properties, with those that the broker adds, exceed the limit of {limit}"
-            )));
-        }
-        let (payload_start, keys_start) = (payloads.len(), keys.len());
-        Content {
-            topic: outgoing.topic,
-            queue: outgoing.queue.unwrap_or_default(),
-            flag: item.flag,
-            system_flag: outgoing.system_flag,
-            born_at: outgoing.born_at,
-            born_host: outgoing.born_host,
-            reconsume_times: outgoing.reconsume_times,
-            body: item.body,
-            properties: stored,
-        }
-        .encode(payloads);
-        sends.messages.push(Message {
-            payload: payload_start..payloads.len(),
-            crc: Payload::crc_of(&payloads[payload_start..]),
-            tag: Digest::gather(stored, keys),
-            keys: keys_start..keys.len(),
-            placed: Placed::default(),
-        });
-        Ok(())
     }
 
     /// Appends what is staged to the log, and leaves each request's outcome in `sends`.
@@ -253,40 +62,124 @@ impl Broker {
                 request,
                 &mut sends.next_queue,
             );
-            sends.order.extend(queue.as_ref().map(|queue| (*queue, index)));
-            request.outcome = queue.map(|queue| queue.queue);
+            request.outcome = queue.map(|queue| sends.order.push((queue, index)));
         }
         // Order holds only within a queue, so each queue's messages can lie together, for a pull to read at once.
         sends.order.sort_unstable();
         for &(queue, index) in &sends.order {
-            let request = &sends.requests[index];
-            for message in &mut sends.messages[request.messages.clone()] {
+            let (request, mut messages) = (&sends.requests[index], sends.requests[index].messages.clone());
+            let topic = &sends.topics[request.topic.clone()];
+            let mut outcome = self.check_terms(&turn, topic, request, now);
+            while outcome.is_ok()
+                && let Some(message) = messages.next().map(|index| &mut sends.messages[index])
+            {
                 let bytes = &mut sends.payloads[message.payload.clone()];
-                if request.queue.is_none() {
+                if request.queue != Some(queue.queue) {
                     record::set_queue(bytes, queue.queue);
                     message.crc = Payload::crc_of(bytes);
                 }
                 let digest = Digest { tag: message.tag, keys: &sends.keys[message.keys.clone()] };
-                message.placed = turn.append(queue, Payload { bytes, crc: message.crc, digest }, now);
+                let arrival =
+                    Arrival { request, topic, queue, payload: Payload { bytes, crc: message.crc, digest } };
+                let placed = match request.is_deduplicated && message.is_named {
+                    true => self.place_once(&mut turn, arrival, now),
+                    false => self.place(&mut turn, arrival, now),
+                };
+                outcome = placed.map(|receipt| message.receipt = receipt);
             }
+            sends.requests[index].outcome = outcome;
         }
         Sequenced { end: turn.end(), created_topic: turn.state().revision != revision }
+    }
+
+    /// After this only a single message can be refused, so a batch is stored whole or not at all.
+    fn check_terms(
+        &self,
+        turn: &Turn<'_>,
+        topic: &str,
+        request: &Request,
+        now: Timestamp,
+    ) -> Result<(), Error> {
+        match (topic.strip_prefix(names::DEAD_LETTER_PREFIX), request.terms.delay) {
+            (Some(_), Some(delay)) if delay.due(&self.config, now) > now => {
+                Err(Error::BadMessage("a dead letter cannot be delayed".into()))
+            }
+            (Some(group), _) => self.check_dead_letter_quota(turn, group, request.messages.len()),
+            (None, delay) => delay.map_or(Ok(()), |delay| delay.check(&self.config, now)),
+        }
+    }
+
+    fn place_once(
+        &self,
+        turn: &mut Turn<'_>,
+        arrival: Arrival<'_>,
+        now: Timestamp,
+    ) -> Result<Receipt, Error> {
+        let fingerprint = repeats::fingerprint(arrival.queue.topic, arrival.payload.bytes);
+        if let Some(receipt) = turn.state().recent_sends.find(fingerprint, now) {
+            return Ok(receipt);
+        }
+        let receipt = self.place(turn, arrival, now)?;
+        turn.log(Change::Sends(vec![Remembered { fingerprint, at: now, receipt }]));
+        Ok(receipt)
+    }
+
+    fn place(&self, turn: &mut Turn<'_>, arrival: Arrival<'_>, now: Timestamp) -> Result<Receipt, Error> {
+        let Arrival { request, topic, queue, payload } = arrival;
+        let receipt = |Placed { offset, position }, queue, due| Receipt { queue, offset, position, due };
+        if topic.starts_with(names::DEAD_LETTER_PREFIX) {
+            return Ok(receipt(
+                turn.append_dead_letter(queue.topic, payload, now),
+                queue.queue,
+                Timestamp(0),
+            ));
+        }
+        if let Some(group) = topic.strip_prefix(names::RETRY_PREFIX)
+            && let retry = content(payload.bytes)
+            && is_given_up(turn, group, retry.reconsume_times, request.max_retries)
+            && self.check_dead_letter_quota(turn, group, 1).is_ok()
+        {
+            let name = names::dead_letter_topic(group);
+            let (topic, _) = group_topic(turn, &name, 1)?;
+            let dead = rewrite(Content { topic: &name, queue: QueueId(0), ..retry }, &[])?;
+            return Ok(receipt(
+                turn.append_dead_letter(topic, dead.as_payload(), now),
+                QueueId(0),
+                Timestamp(0),
+            ));
+        }
+        let Terms { delay, half_of } = request.terms;
+        let due = delay.map(|delay| delay.due(&self.config, now));
+        if due > Some(now) {
+            self.check_timer_quota(turn, queue, topic)?;
+        }
+        let placed = match (half_of, due) {
+            (Some(group), _) => self.hold_half(turn, queue, payload, group, now)?,
+            (None, Some(due)) => self.schedule(turn, queue, payload, due, now),
+            (None, None) => turn.append(queue, payload, now),
+        };
+        Ok(receipt(placed, queue.queue, due.unwrap_or_default()))
     }
 
     fn choose_queue(
         &self,
         turn: &mut Turn<'_>,
         name: &str,
-        request: &Request,
+        request: &mut Request,
         next: &mut u32,
     ) -> Result<QueueKey, Error> {
         let topic = match turn.state().topic(name) {
-            Err(_) if self.config.auto_create_topics => {
+            Err(_)
+                if self.config.auto_create_topics
+                    || self.is_always_routed(name)
+                    || has_its_group(turn, name) =>
+            {
                 let asked = request
                     .new_topic_queues
                     .unwrap_or(QUEUES_IF_UNASKED)
                     .clamp(1, self.config.default_queues);
-                let queues = if names::belongs_to_group(name) { 1 } else { asked };
+                let queues =
+                    if names::belongs_to_group(name) || self.is_always_routed(name) { 1 } else { asked };
                 // A producer that borrowed the template's route may pick any of the template's queues.
                 let needed = request.queue.map_or(0, |queue| queue.0.saturating_add(1)).max(queues);
                 check_queue(name, request.queue.unwrap_or_default(), self.config.default_queues)?;
@@ -299,10 +192,22 @@ impl Broker {
         if !queues.permission.allows(Permission::WRITE) || queues.write == 0 {
             return Err(Error::Forbidden(format!("the topic `{name}` does not permit sends")));
         }
-        let queue = request.queue.unwrap_or_else(|| {
-            *next = next.wrapping_add(1);
-            QueueId(*next % queues.write)
-        });
+        // Java sends each retry of a message under the same id.
+        request.is_deduplicated =
+            repeats::is_on(&self.config, &topic.config) && !names::belongs_to_group(name);
+        let queue = match request.queue {
+            _ if name.starts_with(names::DEAD_LETTER_PREFIX) => QueueId(0),
+            Some(queue) => queue,
+            None => {
+                *next = next.wrapping_add(1);
+                QueueId(*next % queues.write)
+            }
+        };
         check_queue(name, queue, queues.count()).map(|()| topic.queue(queue))
     }
+}
+
+/// A retry topic has a route on brokers that have not made it yet.
+fn has_its_group(turn: &Turn<'_>, topic: &str) -> bool {
+    topic.strip_prefix(names::RETRY_PREFIX).is_some_and(|group| turn.state().groups.contains_key(group))
 }

@@ -9,22 +9,28 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::members::SessionId;
+use crate::producers::Role;
 use crate::topics::{plain_topic, put_topic};
-use crate::{Broker, Error, Member};
+use crate::{Broker, Error, Member, ProducerGroup, Reply, Sends};
 
 const MAX_NOTICES: usize = 1024;
 const MAX_GROUPS_PER_SESSION: usize = 10_000;
 /// Over all the groups of a connection.
 const MAX_SUBSCRIBED_BYTES: usize = 4 << 20;
-const MAX_CLIENT_ID_BYTES: usize = 1024;
+pub(crate) const MAX_CLIENT_ID_BYTES: usize = 1024;
 /// Reads that wait for the disk at once, so that one consumer holds neither every thread nor much memory.
 const MAX_COLD_READS: usize = 4;
 
 /// Something that the broker tells a client unasked.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub enum Notice {
     /// The group's members should share out its queues again.
-    MembersChanged { group: String },
+    MembersChanged {
+        group: String,
+    },
+    /// The connection should call [`Session::take_checks`], once it has room to send them.
+    ChecksDue(ProducerGroup),
+    Reply(Reply),
 }
 
 pub struct Session {
@@ -40,6 +46,7 @@ struct Joined {
     /// With the bytes that each one's subscriptions take.
     groups: BTreeMap<String, usize>,
     bytes: usize,
+    roles: BTreeSet<Role>,
 }
 
 impl Broker {
@@ -99,6 +106,36 @@ impl Session {
         outcome
     }
 
+    /// A heartbeat's other half: from now on this connection may get the client's replies, and its groups' checks.
+    pub fn produce_as<'a>(&self, client_id: &str, groups: impl Iterator<Item = &'a str>) {
+        let groups = groups.map(|group| Role::Member(ProducerGroup::named(group.as_bytes())));
+        self.take_roles([Role::requester(client_id.as_bytes())].into_iter().chain(groups));
+    }
+
+    /// Whoever sends a half message can be asked about its group's, without waiting for a heartbeat.
+    pub fn note_halves(&self, sends: &Sends) {
+        let mut last = None;
+        let groups = sends.requests.iter().filter_map(|request| request.terms.half_of);
+        self.take_roles(groups.filter(|group| last.replace(*group) != Some(*group)).map(Role::Member));
+    }
+
+    pub fn stop_producing(&self, group: &str) {
+        let role = Role::Member(ProducerGroup::named(group.as_bytes()));
+        self.joined.lock().roles.remove(&role);
+        self.broker.producers.lock().leave(role, self.id);
+    }
+
+    /// Past the limit a connection is simply not asked.
+    fn take_roles(&self, roles: impl Iterator<Item = Role>) {
+        for role in roles {
+            let taken = &mut self.joined.lock().roles;
+            if taken.len() < MAX_GROUPS_PER_SESSION || taken.contains(&role) {
+                taken.insert(role);
+                self.broker.producers.lock().join(role, self.id, &self.notices, Instant::now());
+            }
+        }
+    }
+
     /// Counts a membership against this connection's limits.
     fn admit(&self, group: &str, member: &Member) -> Result<(), Error> {
         names::check_group(group)?;
@@ -122,7 +159,8 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let mut members = self.broker.members.lock();
-        self.joined.get_mut().groups.keys().for_each(|group| members.disconnect(group, self.id));
+        let Joined { groups, roles, .. } = self.joined.get_mut();
+        groups.keys().for_each(|group| self.broker.members.lock().disconnect(group, self.id));
+        roles.iter().for_each(|role| self.broker.producers.lock().leave(*role, self.id));
     }
 }

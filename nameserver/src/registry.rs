@@ -5,7 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use apogee_common::catalog::Queues;
 use apogee_common::cluster::{BrokerIdentity, DEFAULT_LISTENER, Report};
-use apogee_common::names::{AUTO_CREATE_TOPIC, NameError, check_node};
+use apogee_common::names::{
+    AUTO_CREATE_TOPIC, NameError, RETRY_PREFIX, TRACE_TOPIC, check_group, check_node, reply_topic,
+};
 use apogee_common::remoting::bodies::{BrokerData, ClusterInfo, MASTER, QueueData, Route};
 
 const MAX_BROKERS: usize = 10_000;
@@ -57,6 +59,14 @@ impl Registration {
             }
             _ => address.clone(),
         }
+    }
+
+    /// Without those that a broker routes whether or not they exist.
+    fn own_topics(&self) -> impl Iterator<Item = &String> {
+        let replies = reply_topic(&self.broker.cluster);
+        self.topics
+            .keys()
+            .filter(move |name| ![AUTO_CREATE_TOPIC, TRACE_TOPIC, &replies].contains(&name.as_str()))
     }
 
     fn data(&self, from: Viewpoint<'_>) -> BrokerData {
@@ -132,13 +142,16 @@ impl Registry {
         self.0.values().map(|found| (&found.broker.name, found)).collect::<BTreeMap<_, _>>().into_values()
     }
 
-    /// A cluster's name and a broker's have routes too, since tools find brokers that way.
+    /// A cluster's name and a broker's have routes too, since tools find brokers that way. So has a retry
+    /// topic that no broker has made yet: a new consumer asks before its first heartbeat, and then not for 30 s.
     pub fn route(&self, topic: &str, from: Viewpoint<'_>) -> Option<Route> {
         let mut holders: Vec<_> =
             self.brokers().filter_map(|found| Some((found, *found.topics.get(topic)?))).collect();
         if holders.is_empty() {
-            let named =
-                self.brokers().filter(|found| found.broker.cluster == topic || found.broker.name == topic);
+            let is_retry = topic.strip_prefix(RETRY_PREFIX).is_some_and(|group| check_group(group).is_ok());
+            let named = self
+                .brokers()
+                .filter(|found| is_retry || found.broker.cluster == topic || found.broker.name == topic);
             holders.extend(named.map(|found| (found, Queues::new(1))));
         }
         (!holders.is_empty()).then(|| Route {
@@ -164,15 +177,17 @@ impl Registry {
     }
 
     pub fn topics(&self) -> Vec<String> {
-        let names: BTreeSet<_> = self.brokers().flat_map(|found| found.topics.keys()).collect();
-        names.into_iter().filter(|name| *name != AUTO_CREATE_TOPIC).cloned().collect()
+        let names: BTreeSet<_> = self.brokers().flat_map(Registration::own_topics).collect();
+        names.into_iter().cloned().collect()
     }
 
     /// A broker that has `topic`, in `cluster` if one is given.
     pub fn holder(&self, topic: &str, cluster: Option<&str>) -> Option<&str> {
         let mut brokers =
             self.brokers().filter(|found| cluster.is_none_or(|cluster| found.broker.cluster == cluster));
-        brokers.find(|found| found.topics.contains_key(topic)).map(|found| found.broker.name.as_str())
+        brokers
+            .find(|found| found.own_topics().any(|name| name == topic))
+            .map(|found| found.broker.name.as_str())
     }
 }
 
@@ -207,6 +222,7 @@ mod tests {
         registry.report(2, HERE, Report::Update { topics: vec![("orders".into(), None)] }).unwrap();
         assert_eq!(addresses(&registry, "orders", CLIENT), ["b:1"]);
         assert_eq!(addresses(&registry, "shop", CLIENT), ["a:1", "b:1"]);
+        assert_eq!(addresses(&registry, "%RETRY%new", CLIENT), ["a:1", "b:1"]);
         registry.forget(1);
         assert_eq!(registry.route("orders", CLIENT), None);
     }

@@ -4,10 +4,11 @@ use std::ops::ControlFlow;
 
 use anyhow::Result;
 use apogee_broker::{Catalog, Change};
-use apogee_common::properties;
 use apogee_common::record::Record;
+use apogee_common::{Timestamp, properties};
 use apogee_store::disk::OsDisk;
 use apogee_store::inspect::{Content, Item, survey};
+use apogee_store::{Fate, Hold};
 use serde_json::{Value, json};
 
 use crate::output::{Output, printable};
@@ -29,19 +30,17 @@ pub fn run(disk: &OsDisk, from: u64, count: Option<u64>, output: Output) -> Resu
 fn print(item: &Item<'_, Change>, output: Output) -> Result<()> {
     let (kind, details) = match &item.content {
         Content::Message { queue, offset, stored_at, payload } => {
-            let content = Record::decode(&mut &**payload)?.content;
-            let property = |name| properties::get(content.properties, name).map(String::from_utf8_lossy);
-            let details = json!({
-                "topic": content.topic,
-                "queue": queue.queue,
-                "offset": offset,
-                "stored_at": humantime::format_rfc3339_millis((*stored_at).into()).to_string(),
-                "id": property(properties::UNIQUE_ID),
-                "tag": property(properties::TAG),
-                "keys": property(properties::KEYS),
-                "body_bytes": content.body.len(),
-            });
-            ("message", details)
+            let place = json!({ "queue": queue.queue, "offset": offset, "stored_at": time(*stored_at) });
+            ("message", describe(payload, place)?)
+        }
+        Content::Held { hold: Hold { shelf, rank, since }, payload, .. } => {
+            let purpose = shelf.purpose().map(|purpose| format!("{purpose:?}"));
+            let place =
+                json!({ "shelf": purpose, "due": rank.due, "first": rank.first, "stored_at": time(*since) });
+            ("held", describe(payload, place)?)
+        }
+        Content::Fate(Fate { first, outcome, at, next, .. }) => {
+            ("fate", json!({ "first": first, "outcome": outcome, "at": time(*at), "next": next }))
         }
         Content::State(change) => ("state", serde_json::to_value(change)?),
         Content::Control(control) => ("store", control.as_str().into()),
@@ -52,4 +51,20 @@ fn print(item: &Item<'_, Change>, output: Output) -> Result<()> {
         let details = details.as_str().map_or_else(|| details.to_string(), Into::into);
         format!("{:>14} {:>8} {kind:<8} {}", item.position, item.size, printable(&details))
     })
+}
+
+fn time(at: Timestamp) -> String {
+    humantime::format_rfc3339_millis(at.into()).to_string()
+}
+
+/// Adds what a message says of itself to `details`.
+fn describe(mut payload: &[u8], mut details: Value) -> Result<Value> {
+    let content = Record::decode(&mut payload)?.content;
+    for (field, name) in [("id", properties::UNIQUE_ID), ("tag", properties::TAG), ("keys", properties::KEYS)]
+    {
+        details[field] = json!(properties::get(content.properties, name).map(String::from_utf8_lossy));
+    }
+    details["topic"] = content.topic.into();
+    details["body_bytes"] = content.body.len().into();
+    Ok(details)
 }

@@ -12,10 +12,11 @@ use apogee_common::{LogPosition, QueueKey, QueueOffset, Timestamp, codec};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::format::{Control, FEATURE_LEVEL, Place, Record, kind};
+use crate::format::{Control, FEATURE_LEVEL, Fate, Hold, Place, Purpose, Rank, Record, Shelf, Ticket, kind};
 use crate::index::{OpenIndex, SpanRow};
 use crate::queues::Queues;
-use crate::{Bounds, Digest, Error, checkpoint};
+use crate::shelves::Shelves;
+use crate::{Bounds, Digest, Error, Stock, checkpoint};
 
 /// What the store's owner keeps in the log beside messages.
 ///
@@ -49,6 +50,7 @@ pub(crate) struct Log {
     pub open_base: LogPosition,
     pub last_time: Timestamp,
     pub queues: Queues,
+    pub shelves: Shelves,
 }
 
 /// A closed segment whose index and checkpoint are not on disk yet.
@@ -76,6 +78,7 @@ pub(crate) struct Ledger<S> {
 pub(crate) enum Change<R> {
     Control(Control),
     State(R),
+    Fate(Fate),
 }
 
 impl<R: DeserializeOwned> Change<R> {
@@ -83,7 +86,8 @@ impl<R: DeserializeOwned> Change<R> {
     pub fn decode(record: &Record<'_>) -> Result<Option<Self>, Error> {
         let newer = |what| Error::Newer { what, position: record.position };
         let change = match record.kind() {
-            kind::MESSAGE | kind::LOST_MESSAGE | kind::LOST => return Ok(None),
+            kind::MESSAGE | kind::HELD | kind::LOST_MESSAGE | kind::LOST => return Ok(None),
+            kind::FATE => codec::decode(record.payload).map(Self::Fate),
             kind::CONTROL => codec::decode(record.payload).map(Self::Control),
             kind::STATE => codec::decode(record.payload).map(Self::State),
             unknown => return Err(newer(format!("a record of the unknown kind {unknown}"))),
@@ -103,11 +107,15 @@ impl<S: State> Ledger<S> {
         match (Change::decode(record)?, record.place()) {
             (Some(Change::Control(control)), _) => self.apply(control),
             (Some(Change::State(change)), _) => self.state.apply(change),
-            (None, Some(place)) if record.kind() == kind::MESSAGE => {
+            (Some(Change::Fate(fate)), _) => self.add_fate(record.position, record.size(), &fate),
+            (None, Some(place)) if record.kind() != kind::LOST_MESSAGE => {
                 let unknown =
                     || Error::Newer { what: "an unknown payload".into(), position: record.position };
                 let digest = Digest::of_payload(record.payload, keys).ok_or_else(unknown)?;
-                self.add_message(record.position, record.size(), &place, digest);
+                match record.hold() {
+                    Some(hold) => self.add_held(record.position, record.size(), &place, &hold, digest),
+                    None => self.add_message(record.position, record.size(), &place, digest),
+                }
             }
             (None, Some(lost)) => drop(self.log.queues.advance(&lost)),
             (None, None) => {}
@@ -116,11 +124,41 @@ impl<S: State> Ledger<S> {
     }
 
     pub fn add_message(&mut self, position: LogPosition, size: usize, place: &Place, digest: Digest<'_>) {
-        let Log { queues, closed, open_base, last_time, .. } = &mut self.log;
+        let Log { queues, closed, open_base, .. } = &mut self.log;
         queues.advance(place).place_in(*open_base, closed.back().map(|segment| segment.base), position);
-        *last_time = place.time;
-        self.open_since.get_or_insert(place.time);
-        self.open_index.add(SpanRow { at: (position - *open_base) as u32, size: size as u32 }, place, digest);
+        let span = self.enter(position, size, place.time);
+        self.open_index.add(span, place, digest);
+    }
+
+    pub fn add_held(
+        &mut self,
+        position: LogPosition,
+        size: usize,
+        place: &Place,
+        hold: &Hold,
+        digest: Digest<'_>,
+    ) {
+        let span = self.enter(position, size, place.time);
+        self.open_index.add_held(span, place, hold, digest);
+        let (segment, number) = (self.log.open_base, place.offset.0 as u32);
+        self.log.shelves.add(Ticket { shelf: hold.shelf, segment, number, size: span.size }, hold.rank);
+        if hold.shelf.purpose() == Some(Purpose::DeadLetter) && hold.rank.first == position {
+            self.log.queues.advance(&Place { offset: QueueOffset(hold.rank.due), ..*place }).last_position =
+                position;
+        }
+    }
+
+    pub fn add_fate(&mut self, position: LogPosition, size: usize, fate: &Fate) {
+        let span = self.enter(position, size, fate.at);
+        self.open_index.add_fate(span, fate.first);
+        fate.settles.into_iter().for_each(|ticket| self.log.shelves.settle(ticket));
+    }
+
+    /// Notes a record that retention has to keep for a while.
+    fn enter(&mut self, position: LogPosition, size: usize, time: Timestamp) -> SpanRow {
+        self.log.last_time = time;
+        self.open_since.get_or_insert(time);
+        SpanRow { at: (position - self.log.open_base) as u32, size: size as u32 }
     }
 
     pub fn apply(&mut self, control: Control) {
@@ -143,7 +181,12 @@ impl<S: State> Ledger<S> {
                 log.closed.retain(|segment| segment.base >= before);
                 log.queues.trim(before);
             }
-            Control::DropQueues(topic) => log.queues.drop_topic(topic),
+            Control::DropQueues(topic) => {
+                log.queues.drop_topic(topic);
+                for purpose in [Purpose::Timer, Purpose::DeadLetter] {
+                    log.shelves.0.remove(&Shelf::of_topic(purpose, topic));
+                }
+            }
         }
     }
 
@@ -159,23 +202,43 @@ impl<S: State> Ledger<S> {
 
     /// The index of the segment at `base`, unless it is only on disk.
     pub fn index_in_memory(&self, base: LogPosition) -> Option<&OpenIndex> {
-        let unsealed = self.unsealed.iter().find(|unsealed| unsealed.segment.base == base);
-        unsealed.map(|unsealed| &unsealed.index).or((base == self.log.open_base).then_some(&self.open_index))
+        self.indexes_in_memory().find(|(found, _)| *found == base).map(|(_, index)| index)
+    }
+
+    /// With their segments' bases, oldest first.
+    pub fn indexes_in_memory(&self) -> impl Iterator<Item = (LogPosition, &OpenIndex)> {
+        let unsealed = self.unsealed.iter().map(|unsealed| (unsealed.segment.base, &unsealed.index));
+        unsealed.chain([(self.log.open_base, &self.open_index)])
+    }
+
+    /// How a queue's dead letters stand, if it has any. They are on a shelf, and not in its index entries.
+    pub fn dead_letters(&self, queue: QueueKey) -> Option<Stock> {
+        self.log
+            .shelves
+            .stock(Shelf::of_topic(Purpose::DeadLetter, queue.topic))
+            .filter(|_| queue.queue.0 == 0)
     }
 
     /// A queue as readers may know it: without the messages at or past `commit`.
     pub fn committed_bounds(&self, key: QueueKey, commit: LogPosition) -> Bounds {
         let Some(queue) = self.log.queues.0.get(&key) else { return Bounds::default() };
-        if queue.last_position < commit {
-            return queue.bounds;
-        }
-        let unsealed = self.unsealed.iter().map(|unsealed| (unsealed.segment.base, &unsealed.index));
-        let uncommitted =
-            unsealed.chain([(self.log.open_base, &self.open_index)]).find_map(|(base, index)| {
+        let mut bounds = queue.bounds;
+        if queue.last_position >= commit {
+            let uncommitted = self.indexes_in_memory().find_map(|(base, index)| {
                 let entries = index.entries(key, QueueOffset(0));
-                entries.get(entries.partition_point(|entry| base + u64::from(entry.span.at) < commit))
+                let entry =
+                    entries.get(entries.partition_point(|entry| base + u64::from(entry.span.at) < commit));
+                let dead = index.held(Shelf::of_topic(Purpose::DeadLetter, key.topic), Rank::default());
+                let dead = dead.rev().take_while(|row| row.rank.first >= commit).last();
+                entry.map(|entry| entry.offset).or(dead.map(|row| QueueOffset(row.rank.due)))
             });
-        Bounds { next: uncommitted.map_or(queue.bounds.next, |entry| entry.offset), ..queue.bounds }
+            bounds.next = uncommitted.unwrap_or(bounds.next);
+        }
+        if queue.runs.is_empty() {
+            let first = self.dead_letters(key).map(|stock| QueueOffset(stock.earliest));
+            bounds.first = first.map_or(bounds.next, |first| first.min(bounds.next));
+        }
+        bounds
     }
 }
 

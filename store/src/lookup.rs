@@ -1,69 +1,131 @@
-//! Finds messages by position, by key and by time. All of these may wait for the disk.
+//! Finds records by position, by key and by time. These may wait for the disk, unless they take a [`Reach`].
 
 use std::ops::{ControlFlow, RangeInclusive};
 
 use apogee_common::{LogPosition, QueueKey, QueueOffset, Timestamp, TopicId};
 
+use crate::format::{Fate, Record};
 use crate::index::{Entry, KeyRow, SpanRow};
 use crate::ledger::Segment;
 use crate::{Error, Message, Reach, State, Store, text_hash};
 
-const WHOLE_LOG: RangeInclusive<LogPosition> = LogPosition(0)..=LogPosition(u64::MAX);
+#[derive(Clone, Debug)]
+pub struct Search<'a> {
+    pub topic: TopicId,
+    /// A key or a unique id.
+    pub key: &'a [u8],
+    pub stored: RangeInclusive<Timestamp>,
+    /// Records before this may be left out.
+    pub from: LogPosition,
+}
 
 impl<S: State> Store<S> {
-    /// The committed message at `position`. The number may be anything, so only the index is trusted with it.
+    /// The committed message at `position`, held or not.
     pub fn message_at<T>(
         &self,
         position: LogPosition,
+        reach: Reach,
         visit: impl FnOnce(Message<'_>) -> T,
+    ) -> Result<Option<T>, Error> {
+        self.record_at(position, reach, |base, record| Message::of(base, record).map(visit))
+    }
+
+    /// The number may be anything, so only the index is trusted with it.
+    fn record_at<T>(
+        &self,
+        position: LogPosition,
+        reach: Reach,
+        visit: impl FnOnce(LogPosition, Record<'_>) -> Option<T>,
     ) -> Result<Option<T>, Error> {
         let segment = self.core.lock().ledger.log.segments(&(LogPosition(0)..=position)).next_back();
         let holds =
             |segment: &Segment| position - segment.base < segment.bytes && position < self.commit_point();
         let Some(Segment { base, .. }) = segment.filter(holds) else { return Ok(None) };
         let (mut visit, mut found) = (Some(visit), None);
-        let result = self.span_at(base, (position - base) as u32).and_then(|span| {
-            self.fetch(base, span.as_slice(), Reach::Disk, |message| {
-                found = visit.take().map(|visit| visit(message));
+        let result = self.span_at(base, (position - base) as u32, reach).and_then(|span| {
+            self.fetch(base, span.as_slice(), reach, |record| {
+                found = visit.take().and_then(|visit| visit(base, record));
                 Ok(())
             })
         });
         self.unless_trimmed(base, result).map(|()| found)
     }
 
-    /// Visits, newest first, the topic's committed messages that were stored in `times` and may have `key`
-    /// as a key or as their unique id.
+    /// Visits, newest first, the committed messages that may have the key, held or not.
     pub fn search(
         &self,
-        topic: TopicId,
-        key: &[u8],
-        times: RangeInclusive<Timestamp>,
+        search: &Search<'_>,
         mut visit: impl FnMut(Message<'_>) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        let hash = KeyRow::hash_of(topic, text_hash(key));
-        let segments: Vec<_> = self.core.lock().ledger.log.segments(&WHOLE_LOG).collect();
+        let (hash, times) = (KeyRow::hash_of(search.topic, text_hash(search.key)), &search.stored);
+        let segments = self.segments_from(search.from);
         let first = segments.partition_point(|segment| segment.last_time < *times.start());
         let last = segments.partition_point(|segment| segment.last_time <= *times.end());
-        for &Segment { base, .. } in segments.iter().take(last + 1).skip(first).rev() {
-            let mut places = self.unless_trimmed(base, self.keyed(base, hash))?;
+        let segments = &segments[first.min(last)..segments.len().min(last + 1)];
+        self.find_keyed(segments, hash, search.from, |base, record| match Message::of(base, record)? {
+            message if message.stored_at < *times.start() => Some(()),
+            message if message.stored_at <= *times.end() && message.queue.topic == search.topic => {
+                visit(message).break_value()
+            }
+            _ => None,
+        })
+        .map(drop)
+    }
+
+    /// The newest committed fate of the message first stored at `first` that `is_wanted`, within the
+    /// newest `max_segments`.
+    pub fn last_fate(
+        &self,
+        first: LogPosition,
+        max_segments: usize,
+        is_wanted: impl Fn(&Fate) -> bool,
+    ) -> Result<Option<Fate>, Error> {
+        let segments = self.segments_from(first);
+        let segments = &segments[segments.len().saturating_sub(max_segments)..];
+        self.find_keyed(segments, KeyRow::hash_of_fate(first), first, |_, record| {
+            record.fate().filter(|fate| fate.first == first && is_wanted(fate))
+        })
+    }
+
+    fn segments_from(&self, position: LogPosition) -> Vec<Segment> {
+        let log = &self.core.lock().ledger.log;
+        let holder = log.segments(&(LogPosition(0)..=position)).next_back();
+        log.segments(&(holder.map_or(position, |segment| segment.base)..=LogPosition(u64::MAX))).collect()
+    }
+
+    fn find_keyed<T>(
+        &self,
+        segments: &[Segment],
+        hash: u32,
+        from: LogPosition,
+        mut visit: impl FnMut(LogPosition, Record<'_>) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        for &Segment { base, .. } in segments.iter().rev() {
+            let mut places = self.unless_trimmed(base, self.keyed(base, hash, from))?;
             places.dedup();
             for at in places.into_iter().rev() {
-                let flow = self.message_at(base + u64::from(at), |message| match message.stored_at {
-                    time if time < *times.start() => ControlFlow::Break(()),
-                    time if time <= *times.end() && message.queue.topic == topic => visit(message),
-                    _ => ControlFlow::Continue(()),
-                })?;
-                if flow.is_some_and(|flow| flow.is_break()) {
-                    return Ok(());
+                if let Some(found) = self.record_at(base + u64::from(at), Reach::Disk, &mut visit)? {
+                    return Ok(Some(found));
                 }
             }
         }
-        Ok(())
+        Ok(None)
     }
 
     /// The offset of the queue's first message stored at or after `time`; its next offset if there is none.
     pub fn offset_at(&self, queue: QueueKey, time: Timestamp) -> Result<QueueOffset, Error> {
         let bounds = self.sequencer().bounds(queue);
+        if self.core.lock().ledger.dead_letters(queue).is_some() {
+            let (mut low, mut high) = (bounds.first, bounds.next);
+            while low < high {
+                let middle = QueueOffset(low.0.midpoint(high.0));
+                match self.dead_letter_from(queue, middle)? {
+                    Some((offset, stored_at)) if stored_at < time => low = offset + 1,
+                    _ => high = middle,
+                }
+            }
+            return Ok(low);
+        }
         Ok(self
             .first_entry(queue, bounds.first, time)?
             .map_or(bounds.next, |entry| entry.offset.min(bounds.next)))
@@ -95,13 +157,13 @@ impl<S: State> Store<S> {
         Ok(found)
     }
 
-    fn span_at(&self, base: LogPosition, at: u32) -> Result<Option<SpanRow>, Error> {
+    fn span_at(&self, base: LogPosition, at: u32, reach: Reach) -> Result<Option<SpanRow>, Error> {
         let in_memory = self.core.lock().ledger.index_in_memory(base).map(|index| index.span_from(at));
         let span = match in_memory {
             Some(span) => span,
-            None => self.segments.with_index(base, Reach::Disk, |index| {
+            None => self.segments.with_index(base, reach, |index| {
                 let mut found = None;
-                index.scan(at.into(), Reach::Disk, |span| {
+                index.scan([at.into(), 0, 0], reach, |span| {
                     found = Some(span);
                     ControlFlow::Break(())
                 })?;
@@ -111,13 +173,13 @@ impl<S: State> Store<S> {
         Ok(span.filter(|span| span.at == at))
     }
 
-    fn keyed(&self, base: LogPosition, hash: u32) -> Result<Vec<u32>, Error> {
+    fn keyed(&self, base: LogPosition, hash: u32, from: LogPosition) -> Result<Vec<u32>, Error> {
         if let Some(index) = self.core.lock().ledger.index_in_memory(base) {
-            return Ok(index.keyed(hash).collect());
+            return Ok(index.keyed(hash, from.max(base) - base).collect());
         }
         self.segments.with_index(base, Reach::Disk, |index| {
             let mut places = Vec::new();
-            index.scan(hash.into(), Reach::Disk, |row: KeyRow| {
+            index.scan([hash.into(), 0, 0], Reach::Disk, |row: KeyRow| {
                 places.extend((row.hash == hash).then_some(row.at));
                 if row.hash == hash { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             })?;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use apogee_common::{LogPosition, QueueKey, QueueOffset, Timestamp};
 
 use crate::disk::File;
-use crate::format::{Record, kind};
+use crate::format::{Hold, Record, Ticket, kind};
 use crate::index::{Entry, QueueRow, SpanRow};
 use crate::tail::CachedFrame;
 use crate::{Error, State, Store, layout};
@@ -63,6 +63,23 @@ pub struct Message<'a> {
     pub stored_at: Timestamp,
     /// A classic record, with its placement still zero.
     pub payload: &'a [u8],
+    /// If it is a held record, settled or not.
+    pub held: Option<(Ticket, Hold)>,
+}
+
+impl<'a> Message<'a> {
+    pub(crate) fn of(segment: LogPosition, record: Record<'a>) -> Option<Self> {
+        let place = record.place().filter(|_| record.kind() != kind::LOST_MESSAGE)?;
+        let (number, size) = (place.offset.0 as u32, record.size() as u32);
+        Some(Self {
+            queue: place.queue,
+            offset: place.offset,
+            position: record.position,
+            stored_at: place.time,
+            payload: record.payload,
+            held: record.hold().map(|hold| (Ticket { shelf: hold.shelf, segment, number, size }, hold)),
+        })
+    }
 }
 
 /// The entries that one read will serve, all from one segment.
@@ -104,10 +121,13 @@ impl<S: State> Store<S> {
     ///
     /// It stops short before a message that is damaged or out of reach, and fails if that is the first.
     pub fn read(&self, read: &Read<'_>, mut visit: impl FnMut(Message<'_>)) -> Result<QueueOffset, Error> {
+        if self.core.lock().ledger.dead_letters(read.queue).is_some() {
+            return self.read_dead_letters(read, visit);
+        }
         let result = self.plan(read).and_then(|(base, plan)| {
             let mut served = 0;
             let spans: Vec<SpanRow> = plan.entries.iter().map(|entry| entry.span).collect();
-            let fetched = self.fetch(base, &spans, read.reach, |message| {
+            let fetched = self.fetch_messages(base, &spans, read.reach, |message| {
                 let promised = (read.queue, plan.entries[served].offset) == (message.queue, message.offset);
                 promised
                     .then(|| visit(message))
@@ -129,6 +149,9 @@ impl<S: State> Store<S> {
 
     /// When the message at `offset` was stored, if it is retained. It may wait for the disk.
     pub fn time_at(&self, queue: QueueKey, offset: QueueOffset) -> Result<Option<Timestamp>, Error> {
+        if self.core.lock().ledger.dead_letters(queue).is_some() {
+            return Ok(self.dead_letter_from(queue, offset)?.map(|(_, time)| time));
+        }
         let read = Read { queue, offset, max_messages: 1, max_bytes: 0, tags: None, reach: Reach::Disk };
         Ok(self.plan(&read)?.1.entries.first().map(|entry| entry.time))
     }
@@ -145,6 +168,10 @@ impl<S: State> Store<S> {
             let run = queue.runs.get(queue.runs.partition_point(|run| run.end <= read.offset));
             match run {
                 _ if !(bounds.first..bounds.next).contains(&read.offset) => {
+                    return Ok((LogPosition(0), empty(read.offset)));
+                }
+                // A dead letter has come since the caller looked.
+                None if sequencer.core.ledger.dead_letters(read.queue).is_some() => {
                     return Ok((LogPosition(0), empty(read.offset)));
                 }
                 None => return Ok((LogPosition(0), empty(bounds.next))),
@@ -241,18 +268,31 @@ impl<S: State> Store<S> {
         })
     }
 
-    /// Visits the messages at `spans`, which are in order. An error from `visit` is reported as damage.
+    pub(crate) fn fetch_messages(
+        &self,
+        base: LogPosition,
+        spans: &[SpanRow],
+        reach: Reach,
+        mut visit: impl FnMut(Message<'_>) -> Result<(), &'static str>,
+    ) -> Result<(), Error> {
+        self.fetch(base, spans, reach, |record| {
+            visit(Message::of(base, record).ok_or("the index names no message")?)
+        })
+    }
+
+    /// Visits the records at `spans`, which are in order. An error from `visit` is reported as damage.
     pub(crate) fn fetch(
         &self,
         base: LogPosition,
         mut spans: &[SpanRow],
         reach: Reach,
-        mut visit: impl FnMut(Message<'_>) -> Result<(), &'static str>,
+        mut visit: impl FnMut(Record<'_>) -> Result<(), &'static str>,
     ) -> Result<(), Error> {
         thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
         let mut serve = |span: &SpanRow, bytes: &[u8]| {
             let position = base + u64::from(span.at);
-            checked(position, &bytes[..span.size as usize])
+            Record::at(position, &bytes[..span.size as usize])
+                .filter(Record::is_intact)
                 .ok_or("a message fails its checksum")
                 .and_then(&mut visit)
                 .map_err(|reason| self.damaged(base, position, reason))
@@ -293,22 +333,9 @@ impl<S: State> Store<S> {
         Ok(())
     }
 
-    fn damaged(&self, base: LogPosition, position: LogPosition, reason: &str) -> Error {
+    pub(crate) fn damaged(&self, base: LogPosition, position: LogPosition, reason: &str) -> Error {
         Error::Damaged(layout::damage(&*self.disk, base, position, reason))
     }
-}
-
-fn checked(position: LogPosition, bytes: &[u8]) -> Option<Message<'_>> {
-    let record =
-        Record::at(position, bytes).filter(|record| record.kind() == kind::MESSAGE && record.is_intact())?;
-    let place = record.place()?;
-    Some(Message {
-        queue: place.queue,
-        offset: place.offset,
-        position,
-        stored_at: place.time,
-        payload: record.payload,
-    })
 }
 
 fn span_end(span: &SpanRow) -> u32 {

@@ -40,7 +40,7 @@ impl Retention {
         }
     }
 
-    /// Logs a trim if any segment is due. Returns whether it did.
+    /// Logs a trim if any segment is due, or first carries forward what that holds. Returns whether it did either.
     pub fn trim<S: State>(&mut self, store: &Store<S>, now: Timestamp) -> Result<bool, Error> {
         let options = &store.options;
         let mut sequencer = store.sequencer();
@@ -54,15 +54,21 @@ impl Retention {
         let (ledger, log) = (&sequencer.core.ledger, &sequencer.core.ledger.log);
         let mut bytes =
             log.closed.iter().map(|segment| segment.bytes).sum::<u64>() + (sequencer.end() - log.open_base);
+        // No trim frees what is unsettled, so were that to count, it could be carried round and round.
+        let cap = options.max_bytes.map(|cap| cap.saturating_add(log.shelves.bytes()));
         let due = log.closed.iter().take(MAX_SEGMENTS_PER_TRIM).take_while(|segment| {
-            let over_cap = options.max_bytes.is_some_and(|cap| bytes > cap);
+            let over_cap = cap.is_some_and(|cap| bytes > cap);
             bytes -= segment.bytes;
             let is_expired = now.since(segment.last_time) >= options.retention;
             (over_cap || is_expired) && ledger.index_in_memory(segment.base).is_none()
         });
-        let due: Vec<_> = due.map(|segment| segment.base).collect();
+        let mut due: Vec<_> = due.map(|segment| segment.base).collect();
+        let Some(&oldest) = due.first() else { return Ok(false) };
+        let holding = log.shelves.0.values().filter_map(|contents| contents.runs.keys().next()).min();
+        due.retain(|base| holding.is_none_or(|holding| base < holding));
         if due.is_empty() {
-            return Ok(false);
+            drop(sequencer);
+            return store.carry(oldest, now);
         }
         let log_start = log.closed.get(due.len()).map_or(log.open_base, |segment| segment.base);
         drop(sequencer);
@@ -70,7 +76,7 @@ impl Retention {
         let mut starts = BTreeMap::new();
         for base in &due {
             store.segments.with_index(*base, Reach::Disk, |index| {
-                index.scan(0, Reach::Disk, |QueueRow(queue, entry)| {
+                index.scan([0; 3], Reach::Disk, |QueueRow(queue, entry)| {
                     starts.insert(queue, entry.end());
                     ControlFlow::Continue(())
                 })

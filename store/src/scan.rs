@@ -148,7 +148,7 @@ pub(crate) fn survivors(start: LogPosition, bytes: &[u8]) -> impl Iterator<Item 
     std::iter::from_fn(move || {
         while at < bytes.len() {
             let found = Record::at(start + at as u64, &bytes[at..]);
-            match found.filter(|record| record.kind() <= kind::STATE && record.envelope_is_intact()) {
+            match found.filter(|record| record.kind() <= kind::LAST && record.envelope_is_intact()) {
                 Some(record) => {
                     at += record.size();
                     return Some(record);

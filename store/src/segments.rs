@@ -124,10 +124,16 @@ impl Segments {
         tracing::info!("rebuilding {} from the log", self.disk.path(&layout::index(base)));
         let (mut index, mut damaged_at, mut keys) = (OpenIndex::default(), None, Vec::new());
         let mut add = |record: Record<'_>, intact: bool| {
-            if let Some(place) = record.place().filter(|_| record.kind() == kind::MESSAGE) {
+            let span = SpanRow { at: (record.position - base) as u32, size: record.size() as u32 };
+            if let Some(place) = record.place().filter(|_| record.kind() != kind::LOST_MESSAGE) {
                 let digest = Digest::of_payload(record.payload, &mut keys).filter(|_| intact);
-                let span = SpanRow { at: (record.position - base) as u32, size: record.size() as u32 };
-                index.add(span, &place, digest.unwrap_or(Digest { tag: Entry::ANY_TAG, keys: &[] }));
+                let digest = digest.unwrap_or(Digest { tag: Entry::ANY_TAG, keys: &[] });
+                match record.hold() {
+                    Some(hold) => index.add_held(span, &place, &hold, digest),
+                    None => index.add(span, &place, digest),
+                }
+            } else if let Some(fate) = record.fate().filter(|_| intact) {
+                index.add_fate(span, fate.first);
             }
         };
         while let Some(piece) = scanner.next()? {

@@ -9,9 +9,13 @@ use apogee_common::{LogPosition, QueueKey, QueueOffset, Timestamp, TopicId, code
 use parking_lot::MutexGuard;
 
 use crate::aligned::{Aligned, BLOCK};
-use crate::format::{Control, Envelope, FrameHeader, Place, SKIP_DISTANCE, flag, kind};
+use crate::format::{
+    Control, Envelope, Fate, FrameHeader, Hold, Outcome, Place, Purpose, SKIP_DISTANCE, Shelf, Ticket, flag,
+    kind,
+};
+use crate::index::KeyRow;
 use crate::store::Core;
-use crate::{Bounds, Digest, Signal, State, Store, WriteError};
+use crate::{Bounds, Held, Payload, Signal, State, Stock, Store, WriteError};
 
 /// Senders wait while this much is sequenced and not committed.
 const BACKLOG_BYTES: usize = 8 << 20;
@@ -39,20 +43,6 @@ impl Group {
     }
 }
 
-/// A classic record, with all that could be worked out before taking the turn.
-#[derive(Clone, Copy)]
-pub struct Payload<'a> {
-    pub bytes: &'a [u8],
-    pub crc: u32,
-    pub digest: Digest<'a>,
-}
-
-impl Payload<'_> {
-    pub fn crc_of(bytes: &[u8]) -> u32 {
-        crc32fast::hash(bytes)
-    }
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Placed {
     pub offset: QueueOffset,
@@ -72,6 +62,11 @@ impl<'a, S: State> Sequencer<'a, S> {
 
     pub fn state(&self) -> &S {
         &self.core.ledger.state
+    }
+
+    /// Where the retained log begins.
+    pub fn start(&self) -> LogPosition {
+        self.core.ledger.log.start
     }
 
     /// The end of all that is sequenced.
@@ -115,7 +110,7 @@ impl<'a, S: State> Sequencer<'a, S> {
         (!self.has_room()).then(|| self.core.waiters.for_room())
     }
 
-    fn backlog(&self) -> usize {
+    pub(crate) fn backlog(&self) -> usize {
         ((self.core.end - self.store.commit_point()) % SKIP_DISTANCE) as usize
     }
 
@@ -123,12 +118,95 @@ impl<'a, S: State> Sequencer<'a, S> {
         let log = &self.core.ledger.log;
         let place =
             Place { queue, offset: log.queues.bounds(queue).next, count: 1, time: now.max(log.last_time) };
-        let envelope = Envelope { kind: kind::MESSAGE, place: Some(place), payload_crc: payload.crc };
+        let envelope =
+            Envelope { kind: kind::MESSAGE, place: Some(place), hold: None, payload_crc: payload.crc };
         let position = self.push(envelope, payload.bytes);
         let core = &mut *self.core;
         core.ledger.add_message(position, (core.end - position) as usize, &place, payload.digest);
         core.waiters.message_sequenced(queue, payload.digest.tag, core.end);
         Placed { offset: place.offset, position }
+    }
+
+    /// Puts a message that is meant for `queue` on a shelf, and returns its record's position.
+    pub fn hold(
+        &mut self,
+        queue: QueueKey,
+        mut hold: Hold,
+        payload: Payload<'_>,
+        now: Timestamp,
+    ) -> LogPosition {
+        let position = self.next_position();
+        if hold.rank.first == LogPosition(0) {
+            hold.rank.first = position;
+        }
+        let ledger = &self.core.ledger;
+        let offset = QueueOffset(ledger.open_index.next_number(hold.shelf).into());
+        let place = Place { queue, offset, count: 1, time: now.max(ledger.log.last_time) };
+        self.push(
+            Envelope { kind: kind::HELD, place: Some(place), hold: Some(hold), payload_crc: payload.crc },
+            payload.bytes,
+        );
+        let core = &mut *self.core;
+        core.ledger.add_held(position, (core.end - position) as usize, &place, &hold, payload.digest);
+        position
+    }
+
+    /// Gives a message the next offset of `topic`'s queue 0, and holds it until it is settled.
+    pub fn append_dead_letter(&mut self, topic: TopicId, payload: Payload<'_>, now: Timestamp) -> Placed {
+        let (queue, log) = (QueueKey { topic, ..QueueKey::default() }, &self.core.ledger.log);
+        let (offset, now) = (log.queues.bounds(queue).next, now.max(log.last_time));
+        let position = self.hold(
+            queue,
+            Hold::new(Shelf::of_topic(Purpose::DeadLetter, topic), offset.0, now),
+            payload,
+            now,
+        );
+        let core = &mut *self.core;
+        core.waiters.message_sequenced(queue, payload.digest.tag, core.end);
+        Placed { offset, position }
+    }
+
+    pub fn is_unsettled(&self, ticket: Ticket) -> bool {
+        self.core.ledger.log.shelves.holds(ticket)
+    }
+
+    /// False only if no fate of the message at `first` was logged at or after `since`. So what was read
+    /// of its fates, once the commit point had reached `since`, is all there is.
+    pub fn may_have_fate_since(&self, first: LogPosition, since: LogPosition) -> bool {
+        let mut indexes = self.core.ledger.indexes_in_memory().peekable();
+        indexes.peek().is_some_and(|(oldest, _)| *oldest > since)
+            || indexes.any(|(base, index)| {
+                index.keyed(KeyRow::hash_of_fate(first), since.max(base) - base).next().is_some()
+            })
+    }
+
+    /// `None` if the shelf is empty.
+    pub fn stock(&self, shelf: Shelf) -> Option<Stock> {
+        self.core.ledger.log.shelves.stock(shelf)
+    }
+
+    /// The shelves for `purpose` that are not empty, in order.
+    pub fn stocks(&self, purpose: Purpose) -> impl Iterator<Item = (Shelf, Stock)> {
+        self.core.ledger.log.shelves.stocks(purpose)
+    }
+
+    /// Takes a record off its shelf. `next` is the record that this turn has made of it.
+    pub fn settle(&mut self, held: &Held, outcome: Outcome, next: Option<LogPosition>, now: Timestamp) {
+        assert!(self.is_unsettled(held.ticket), "{:?} is settled already", held.ticket);
+        self.log_fate(Fate {
+            first: held.hold.rank.first,
+            outcome,
+            at: now,
+            settles: Some(held.ticket),
+            next,
+        });
+    }
+
+    pub fn log_fate(&mut self, mut fate: Fate) {
+        fate.at = fate.at.max(self.core.ledger.log.last_time);
+        let position = self.push_change(kind::FATE, &codec::encode(&fate));
+        let core = &mut *self.core;
+        core.ledger.add_fate(position, (core.end - position) as usize, &fate);
     }
 
     /// Logs a change of state, and applies it.
@@ -137,7 +215,7 @@ impl<'a, S: State> Sequencer<'a, S> {
         self.core.ledger.state.apply(record);
     }
 
-    /// Forgets a topic's queues. Their messages stay in the log, unreachable, until they are trimmed.
+    /// Forgets a topic's queues and shelves. Their messages stay in the log, unreachable, until they are trimmed.
     pub fn drop_queues(&mut self, topic: TopicId) {
         self.control(Control::DropQueues(topic));
         self.interrupt(topic);
@@ -230,11 +308,12 @@ impl<'a, S: State> Sequencer<'a, S> {
         core.end = core.end + FrameHeader::BYTES as u64;
     }
 
-    fn push_change(&mut self, kind: u16, payload: &[u8]) {
-        self.push(Envelope { kind, place: None, payload_crc: crc32fast::hash(payload) }, payload);
+    fn push_change(&mut self, kind: u16, payload: &[u8]) -> LogPosition {
+        self.push(Envelope { kind, place: None, hold: None, payload_crc: crc32fast::hash(payload) }, payload)
     }
 
-    fn push(&mut self, envelope: Envelope, payload: &[u8]) -> LogPosition {
+    /// Where the next record will be. A segment is rolled only before the first record of a turn.
+    fn next_position(&mut self) -> LogPosition {
         let ledger = &self.core.ledger;
         let open_bytes = self.core.end - ledger.log.open_base;
         if !self.has_logged
@@ -243,9 +322,14 @@ impl<'a, S: State> Sequencer<'a, S> {
             self.roll(false);
         }
         self.frame();
+        self.core.end
+    }
+
+    fn push(&mut self, envelope: Envelope, payload: &[u8]) -> LogPosition {
+        let position = self.next_position();
         let core = &mut *self.core;
-        let (position, group) = (core.end, core.groups.back_mut().expect("a frame is gathering"));
-        let mut head = [0; Envelope::MESSAGE_BYTES];
+        let group = core.groups.back_mut().expect("a frame is gathering");
+        let mut head = [0; Envelope::HELD_BYTES];
         let length = envelope.encode(position, payload.len(), &mut head);
         group.body_crc.update(&head[..4]);
         group.buffer.extend(&head[..length]);

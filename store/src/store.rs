@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use apogee_common::LogPosition;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, RwLock};
 
 use crate::aligned::Aligned;
 use crate::disk::Disk;
@@ -28,6 +28,8 @@ pub struct Store<S> {
     pub(crate) wake_maintenance: Condvar,
     /// Moves only under `core`, so that no waiter misses it.
     commit: AtomicU64,
+    /// Taken before `core`: to read a shelf, and exclusively to carry held messages forward.
+    pub(crate) carrying: RwLock<()>,
     pub(crate) tail: Mutex<Tail>,
     pub(crate) segments: Segments,
     pub(crate) spare: Spare,
@@ -70,6 +72,7 @@ impl<S: State> Store<S> {
             wake_writer: Condvar::new(),
             wake_maintenance: Condvar::new(),
             commit: AtomicU64::new(end.0),
+            carrying: RwLock::default(),
             tail: Mutex::default(),
             disk,
             options,

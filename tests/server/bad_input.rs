@@ -42,7 +42,7 @@ fn an_unknown_request_gets_3_and_the_connection_stays() {
     let server = Server::serve(&[]);
     for address in [server.broker(), server.nameserver()] {
         let mut wire = Wire::to(address);
-        [9999, -1, 36, 200_050]
+        [9999, -1, 200_050]
             .into_iter()
             .for_each(|code| wire.refused(Command::request(code), response::UNSUPPORTED, &code.to_string()));
     }

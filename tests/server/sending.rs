@@ -82,19 +82,18 @@ fn an_oversize_message_gets_13_with_the_limit_and_takes_no_offset() {
 }
 
 #[test]
-fn a_transaction_or_a_delay_is_refused_and_never_stored_as_a_plain_message() {
+fn a_transaction_or_a_delay_that_cannot_be_kept_is_refused_and_never_stored_as_a_plain_message() {
     let server = Server::serve(&[]);
     let mut wire = Wire::to(server.broker());
-    for asked in [
-        "TRAN_MSG\u{1}true",
-        "DELAY\u{1}1",
-        "TIMER_DELAY_SEC\u{1}5",
-        "TIMER_DELAY_MS\u{1}5",
-        "TIMER_DELIVER_MS\u{1}5",
+    for (asked, reason) in [
+        ("TRAN_MSG\u{1}true", "PGROUP"),
+        ("DELAY\u{1}soon", "whole number"),
+        ("TIMER_DELAY_SEC\u{1}34560001", "max_delay"),
+        ("TIMER_DELIVER_MS\u{1}9223372036854775807", "max_delay"),
     ] {
-        wire.refused(send("orders", 0, "no").field("i", asked), response::ILLEGAL_MESSAGE, "not supported");
+        wire.refused(send("orders", 0, "no").field("i", asked), response::ILLEGAL_MESSAGE, reason);
     }
-    wire.refused(send("orders", 0, "no").field("f", 4), response::ILLEGAL_MESSAGE, "transactional");
+    wire.refused(send("orders", 0, "no").field("f", 4), response::ILLEGAL_MESSAGE, "TRAN_MSG");
     assert_eq!(number(&wire.ok(send("orders", 0, "yes").field("i", "DELAY\u{1}0")), "queueOffset"), 0);
 }
 

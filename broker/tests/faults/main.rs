@@ -2,9 +2,12 @@
 //!
 //! No thread and no clock takes part, so each failure replays from the seed in its message.
 
+mod calls;
 mod damage;
 mod disk_errors;
 mod model;
 mod power_cuts;
+mod promises;
 mod retention;
 mod rig;
+mod simulation;

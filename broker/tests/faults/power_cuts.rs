@@ -5,12 +5,7 @@ use apogee_store::{Flush, Options};
 use fastrand::Rng;
 
 use crate::model::History;
-use crate::rig::{Rig, derived_files, files, options};
-
-/// `APOGEE_SEEDS=100` runs more of them.
-fn seeds(usual: u64) -> std::ops::Range<u64> {
-    0..std::env::var("APOGEE_SEEDS").map_or(usual, |count| count.parse().unwrap())
-}
+use crate::rig::{Rig, derived_files, files, options, seeds};
 
 /// Runs the seed's workload once for each change that it makes to the disk, with the power going at that one.
 fn at_every_cut(

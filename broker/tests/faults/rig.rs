@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use apogee_broker::{
-    Broker, Catalog, Config, Error, Filter, Outgoing, Pull, PullStatus, Pulled, QueueName, Selection, Sends,
-    YoungQueue,
+    Broker, Catalog, Config, Error, Filter, Outgoing, Pull, PullStatus, Pulled, QueueName, Receipt,
+    Selection, Sends, YoungQueue,
 };
 use apogee_common::batch::Item;
 use apogee_common::catalog::Queues;
@@ -15,6 +15,8 @@ use apogee_common::{LogPosition, QueueId, QueueOffset, Timestamp, names};
 use apogee_store::disk::{Disk, SimulatedDisk};
 use apogee_store::{Maintenance, Opened, Options, Store, Writer};
 use futures_util::FutureExt;
+
+use crate::calls::Caller;
 
 pub const START: Timestamp = Timestamp(1_700_000_000_000);
 pub const RETENTION: Duration = Duration::from_secs(100);
@@ -54,11 +56,15 @@ pub struct Rig {
     pub now: Timestamp,
 }
 
+/// For a call that only reads. With no runtime, it does so on this thread.
 pub fn wait<T>(future: impl Future<Output = T>) -> T {
-    thread_local! {
-        static RUNTIME: tokio::runtime::Runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-    }
-    RUNTIME.with(|runtime| runtime.block_on(future))
+    let mut future = std::pin::pin!(future);
+    (0..10_000).find_map(|_| (&mut future).now_or_never()).expect("the call waits for the writer")
+}
+
+/// `APOGEE_SEEDS=100` runs more of them.
+pub fn seeds(usual: u64) -> std::ops::Range<u64> {
+    0..std::env::var("APOGEE_SEEDS").map_or(usual, |count| count.parse().unwrap())
 }
 
 pub fn queue_name(topic: &str, queue: u32) -> QueueName<'_> {
@@ -72,8 +78,16 @@ pub fn body(key: impl std::fmt::Display, bytes: usize) -> String {
 
 impl Rig {
     pub fn open(disk: &SimulatedDisk, options: Options) -> Result<Self, apogee_store::Error> {
+        Self::open_with(disk, options, Config::default())
+    }
+
+    pub fn open_with(
+        disk: &SimulatedDisk,
+        options: Options,
+        config: Config,
+    ) -> Result<Self, apogee_store::Error> {
         let Opened { store, writer, maintenance } = Store::open(Arc::new(disk.clone()), options)?;
-        let broker = Broker::new(Config::default(), store.clone());
+        let broker = Broker::new(config, store.clone());
         Ok(Self { disk: disk.clone(), store, broker, writer, maintenance, now: START })
     }
 
@@ -101,6 +115,7 @@ impl Rig {
             born_at: self.now,
             born_host: HOST.into(),
             reconsume_times: 0,
+            max_retries: None,
             size: 0,
             batch_properties: None,
         };
@@ -114,13 +129,13 @@ impl Rig {
         self.broker.stage(&mut sends, &outgoing, items)?;
         let _ = self.broker.sequence(&mut sends, self.now);
         let sent = sends.outcomes().next().unwrap().map_err(Clone::clone)?;
-        let stored = |(index, position): (usize, _)| Stored {
-            offset: sent.first_offset() + index as u64,
+        let stored = |(Receipt { offset, position, .. }, body): (_, &String)| Stored {
+            offset,
             position,
             stored_at: self.now,
-            body: bodies[index].as_str().into(),
+            body: body.as_str().into(),
         };
-        Ok(sent.positions().enumerate().map(stored).collect())
+        Ok(sent.receipts().zip(bodies).map(stored).collect())
     }
 
     /// Sends a message, and returns once it is acknowledged.
@@ -133,11 +148,22 @@ impl Rig {
 
     /// Runs a call that waits for a commit.
     pub fn finish<T>(&mut self, call: impl AsyncFnOnce(&Broker) -> Result<T, Error>) -> Result<T, Error> {
-        let mut call = std::pin::pin!(call(&self.broker));
-        (&mut call).now_or_never().unwrap_or_else(|| {
-            self.writer.flush()?;
-            wait(call)
-        })
+        self.drive(call(&self.broker.clone()))
+    }
+
+    /// Runs the writer whenever the call waits.
+    pub fn drive<T>(&mut self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        let mut call = std::pin::pin!(call);
+        loop {
+            match (&mut call).now_or_never() {
+                Some(result) => return result,
+                None => self.writer.flush()?,
+            }
+        }
+    }
+
+    pub fn caller(&self) -> Caller {
+        Caller { broker: self.broker.clone(), now: self.now }
     }
 
     /// Runs both workers until neither has anything left to do.

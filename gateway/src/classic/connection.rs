@@ -25,6 +25,7 @@ use tokio_util::sync::CancellationToken;
 use super::dispatch::{self, Client};
 use super::inbox::Inbox;
 use super::outbox::Outbox;
+use super::push::{self, Unconfirmed};
 use super::refusal::Refusal;
 use super::send::{self, Stage};
 
@@ -42,6 +43,7 @@ const MAX_LINGER: Duration = Duration::from_secs(2);
 enum Done {
     /// With the bytes of the request, and its reply if it gets one.
     Request(usize, Option<Command>),
+    Checks(Vec<Command>),
     Routes,
     HangUp,
 }
@@ -54,13 +56,14 @@ struct Connection<'a> {
     header: Header,
     stage: Stage,
     outbox: Outbox,
+    unconfirmed: Unconfirmed,
     pending: FuturesUnordered<BoxFuture<'a, Done>>,
     pending_bytes: usize,
     /// Pending requests other than pulls, which are worth waiting for before closing.
     owed: FuturesUnordered<BoxFuture<'a, Done>>,
     /// Held replies also wait while this many new topics are being made routable.
     publishing: usize,
-    /// The next frame is a send, and the broker has no room for it.
+    /// The next frame adds a message, and the broker has no room for it.
     needs_room: bool,
     is_hanging_up: bool,
 }
@@ -81,6 +84,7 @@ pub(super) async fn serve(
         header: Header::default(),
         stage: Stage::default(),
         outbox: Outbox::default(),
+        unconfirmed: Unconfirmed::default(),
         pending: FuturesUnordered::new(),
         pending_bytes: 0,
         owed: FuturesUnordered::new(),
@@ -144,10 +148,7 @@ impl<'a> Connection<'a> {
                         self.finish(done);
                     }
                 }
-                Some(Notice::MembersChanged { group }) = notices.recv(), if !is_full => {
-                    let envelope = Envelope { language: Language::OTHER, ..Envelope::request(request::REBALANCE) };
-                    self.outbox.push(Command::new(envelope.one_way()).field("consumerGroup", group));
-                }
+                Some(notice) = notices.recv(), if !is_full => self.pass_on(notice),
                 writable = output.writable(), if self.outbox.has_unsent() => writable?,
                 () = broker.room(), if self.needs_room => {}
                 read = self.inbox.read_from(&mut input), if self.takes_frames() && !self.needs_room => {
@@ -205,12 +206,27 @@ impl<'a> Connection<'a> {
         }
     }
 
+    fn pass_on(&mut self, notice: Notice) {
+        match notice {
+            Notice::MembersChanged { group } => self.outbox.push(push::rebalance(&group)),
+            Notice::Reply(reply) => {
+                self.unconfirmed.push(reply).into_iter().for_each(|push| self.outbox.push(push))
+            }
+            Notice::ChecksDue(group) if self.takes_frames() => {
+                self.owed.push(push::checks(self.client, group).map(Done::Checks).boxed());
+            }
+            // They are offered again.
+            Notice::ChecksDue(_) => {}
+        }
+    }
+
     fn finish(&mut self, done: Done) {
         match done {
             Done::Request(bytes, reply) => {
                 self.pending_bytes -= bytes;
                 reply.into_iter().for_each(|reply| self.outbox.push(reply));
             }
+            Done::Checks(checks) => checks.into_iter().for_each(|check| self.outbox.push(check)),
             Done::Routes => self.publishing -= 1,
             Done::HangUp => self.is_hanging_up = true,
         }
@@ -249,12 +265,14 @@ impl<'a> Connection<'a> {
         let (length, body) = (frame.len(), self.header.decode(frame)?);
         let envelope = self.header.envelope;
         if envelope.is_response() {
-            // We ask nothing that needs one.
+            self.unconfirmed.answered(envelope);
+        } else if send::needs_room(envelope.code)
+            && self.stage.is_empty()
+            && !self.client.session.broker().has_room()
+        {
+            self.needs_room = true;
+            return Ok(false);
         } else if send::is_send(envelope.code) {
-            if self.stage.is_empty() && !self.client.session.broker().has_room() {
-                self.needs_room = true;
-                return Ok(false);
-            }
             if let Err(refusal) = self.stage.add(self.client, &self.header, body) {
                 self.refuse(envelope, refusal);
             }

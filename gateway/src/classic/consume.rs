@@ -1,13 +1,15 @@
-//! What a consumer asks: to join and leave, to pull, and to read and commit its offsets.
+//! What a consumer asks: to join and leave, to pull, to lock queues, and to read and commit its offsets.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use apogee_broker::{
     Broker, Filter, Member, Pull, PullStatus, QueueName, Selection, Subscription, YoungQueue,
 };
-use apogee_common::remoting::bodies::{ConsumerData, FilterCheck, Heartbeat, MemberList, SubscriptionData};
-use apogee_common::remoting::{Command, FieldError, Header, json, pull_flag, response};
+use apogee_common::remoting::bodies::{
+    ConsumerData, FilterCheck, Heartbeat, LockRequest, LocksGranted, MemberList, SubscriptionData,
+};
+use apogee_common::remoting::{Command, FieldError, Header, json, pull_flag, request, response};
 use apogee_common::{QueueId, QueueOffset};
 
 use super::dispatch::{Answer, Client, success};
@@ -65,10 +67,11 @@ pub(super) async fn pull(client: &Client, header: &Header) -> Answer {
 
 /// The reply does not offer short heartbeats, so clients keep sending their subscriptions.
 pub(super) async fn heartbeat(client: &Client, command: &Command) -> Answer {
-    let Heartbeat { client_id, consumer_data_set, .. } = json::from_slice(&command.body)?;
+    let Heartbeat { client_id, consumer_data_set, producer_data_set } = json::from_slice(&command.body)?;
     if client_id.is_empty() {
         return Err(FieldError::Missing("clientID").into());
     }
+    client.session.produce_as(&client_id, producer_data_set.iter().map(|data| data.group_name.as_str()));
     let client_id: Arc<str> = client_id.into();
     let subscription = |data: SubscriptionData| {
         (data.topic, Subscription::new(data.expression_type, data.sub_string, data.sub_version))
@@ -90,11 +93,31 @@ pub(super) async fn heartbeat(client: &Client, command: &Command) -> Answer {
     Ok(success())
 }
 
-pub(super) fn leave(broker: &Broker, header: &Header) -> Answer {
+pub(super) fn leave(client: &Client, header: &Header) -> Answer {
+    if let Some(group) = header.get("producerGroup") {
+        client.session.stop_producing(group);
+    }
     if let Some(group) = header.get("consumerGroup") {
-        broker.leave_group(group, header.text("clientID")?);
+        client.session.broker().leave_group(group, header.text("clientID")?);
     }
     Ok(success())
+}
+
+/// Locks queues, or unlocks them.
+pub(super) async fn lock(broker: &Broker, command: &Command) -> Answer {
+    let LockRequest { consumer_group, client_id, mq_set } = json::from_slice(&command.body)?;
+    if client_id.is_empty() {
+        return Err(FieldError::Missing("clientId").into());
+    }
+    let queues: Vec<_> = mq_set.iter().map(|queue| (queue.topic.as_str(), QueueId(queue.queue_id))).collect();
+    if command.code() == request::UNLOCK {
+        broker.unlock_queues(&consumer_group, &client_id, &queues).await?;
+        return Ok(success());
+    }
+    let granted = broker.lock_queues(&consumer_group, &client_id, &queues, Instant::now()).await?;
+    let queues =
+        mq_set.into_iter().zip(granted).filter_map(|(queue, is_granted)| is_granted.then_some(queue));
+    Ok(success().json(&LocksGranted { queues: queues.collect() }))
 }
 
 pub(super) fn check_filter(broker: &Broker, body: &[u8]) -> Answer {

@@ -7,7 +7,7 @@ use apogee_common::remoting::{Command, request, response};
 use futures_util::FutureExt;
 
 use super::refusal::Refusal;
-use super::{admin, consume, query};
+use super::{admin, consume, query, send, settle};
 
 /// These bodies are JSON, which takes many times its size once it is read.
 const MAX_BODY_BYTES: usize = 4 << 20;
@@ -31,6 +31,9 @@ pub(super) async fn answer(client: &Client, command: &Command) -> Answer {
     match command.code() {
         request::PULL | request::LITE_PULL => consume::pull(client, &command.header).await,
         // Boxed, so that each held pull is not as large as the largest of these.
+        request::END_TRANSACTION => {
+            settle::end_transaction(client.session.broker(), &command.header).boxed().await
+        }
         _ => answer_rare(client, command).boxed().await,
     }
 }
@@ -44,11 +47,19 @@ async fn answer_rare(client: &Client, command: &Command) -> Answer {
     }
     match command.code() {
         request::HEARTBEAT => consume::heartbeat(client, command).await,
-        request::LEAVE => consume::leave(broker, header),
+        request::LEAVE => consume::leave(client, header),
         request::CHECK_FILTER => consume::check_filter(broker, body),
         request::GROUP_MEMBERS => consume::members(broker, header),
         request::READ_OFFSET => consume::read_offset(broker, header).await,
         request::COMMIT_OFFSET => consume::commit_offset(broker, header).await,
+        request::LOCK | request::UNLOCK => consume::lock(broker, command).await,
+
+        request::SEND_BACK => settle::send_back(client, header).await,
+        request::RECALL => settle::recall(broker, header).await,
+        request::CANCEL_BY_KEY => settle::cancel_by_key(broker, header).await,
+        request::LIST_HELD => settle::list_held(client, header).await,
+        request::SETTLE_HELD => settle::settle_held(broker, header).await,
+        request::REPLY | request::REPLY_SHORT => send::reply(client, command).await,
 
         request::MIN_OFFSET | request::MAX_OFFSET => query::bound(broker, header).await,
         request::OFFSET_BY_TIME => query::offset_by_time(broker, header).await,

@@ -6,9 +6,11 @@ mod consume;
 mod dispatch;
 mod inbox;
 mod outbox;
+mod push;
 mod query;
 mod refusal;
 mod send;
+mod settle;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

@@ -33,19 +33,24 @@ impl Refusal {
 impl From<&Error> for Refusal {
     fn from(error: &Error) -> Self {
         let code = match error {
-            Error::Name(_) | Error::NoQueue { .. } | Error::Invalid(_) | Error::Limit { .. } => {
-                response::INVALID_PARAMETER
-            }
+            Error::Name(_)
+            | Error::NoQueue { .. }
+            | Error::Invalid(_)
+            | Error::Limit { .. }
+            | Error::Quota { .. } => response::INVALID_PARAMETER,
             Error::NoTopic(_) => response::NO_TOPIC,
             Error::NoGroup(_) => response::NO_GROUP,
             Error::Forbidden(_) => response::NO_PERMISSION,
             Error::TooLarge { .. } | Error::BadMessage(_) => response::ILLEGAL_MESSAGE,
+            Error::NotHeld(_) => response::NOT_FOUND,
+            Error::Settled(_) => response::SETTLED_OTHERWISE,
+            Error::CannotRecall(_) => response::CANNOT_RECALL,
             Error::BadFilter(_) => response::BAD_FILTER,
             Error::NoSubscription { .. } => response::NO_SUBSCRIPTION,
             Error::StaleSubscription(_) => response::STALE_SUBSCRIPTION,
             // Every client tries a send again, on another broker, after this code. Not all do after "busy".
             Error::Write(_) => response::UNAVAILABLE,
-            Error::Unrouted | Error::Unreadable(_) => response::SYSTEM_ERROR,
+            Error::Unrouted | Error::Unreadable(_) | Error::NoRequester { .. } => response::SYSTEM_ERROR,
         };
         Self::new(code, error)
     }

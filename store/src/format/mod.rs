@@ -6,10 +6,12 @@
 
 mod control;
 mod frame;
+mod held;
 mod record;
 
 pub(crate) use control::{Control, FEATURE_LEVEL};
 pub(crate) use frame::{FORMAT_VERSION, FrameHeader, SKIP_DISTANCE, flag};
+pub use held::{Fate, Hold, Outcome, Purpose, Rank, Shelf, Ticket};
 pub(crate) use record::{Envelope, Place, Record, kind};
 
 pub(crate) fn u16_at(bytes: &[u8], at: usize) -> u16 {

@@ -2,14 +2,15 @@
 //!
 //! ```text
 //!  0 envelope CRC   4 record length   8 payload CRC   12 kind   14 envelope length
-//! for a message:   16 topic id   20 queue   24 offset   32 store time   40 count   44 flags   48 extensions
+//! for a message:   16 topic id   20 queue   24 offset   32 store time   40 count   44 flags
+//! for a held one:  48 shelf   56 due   64 first position   72 first store time
 //! ```
 //!
-//! No flag or extension is defined yet. One that a reader may not pass over comes with a new feature level.
+//! No flag is defined yet, and nothing after these fields. Anything that a reader may not pass over comes with a new feature level.
 
-use apogee_common::{LogPosition, QueueId, QueueKey, QueueOffset, Timestamp, TopicId};
+use apogee_common::{LogPosition, QueueId, QueueKey, QueueOffset, Timestamp, TopicId, codec};
 
-use super::{crc_in_context, u16_at, u32_at, u64_at};
+use super::{Fate, Hold, Rank, Shelf, crc_in_context, u16_at, u32_at, u64_at};
 
 pub(crate) mod kind {
     /// The payload is a classic record.
@@ -22,6 +23,11 @@ pub(crate) mod kind {
     pub const CONTROL: u16 = 4;
     /// The payload is a [`State::Record`](crate::State::Record).
     pub const STATE: u16 = 5;
+    /// A classic record that is in no queue. Its offset is its number on its shelf, within its segment.
+    pub const HELD: u16 = 6;
+    /// The payload is a [`Fate`](crate::Fate).
+    pub const FATE: u16 = 7;
+    pub const LAST: u16 = FATE;
 }
 
 /// Where a record's messages stand in their queue.
@@ -39,16 +45,27 @@ pub(crate) struct Place {
 pub(crate) struct Envelope {
     pub kind: u16,
     pub place: Option<Place>,
+    pub hold: Option<Hold>,
     pub payload_crc: u32,
 }
 
 impl Envelope {
     pub const BYTES: usize = 16;
     pub const MESSAGE_BYTES: usize = 48;
+    pub const HELD_BYTES: usize = 80;
 
     /// Writes the envelope to the front of `out`, and returns its length. Its first four bytes are its CRC.
     pub fn encode(&self, position: LogPosition, payload_length: usize, out: &mut [u8]) -> usize {
-        let length = if self.place.is_some() { Self::MESSAGE_BYTES } else { Self::BYTES };
+        let length = match (self.place, self.hold) {
+            (None, _) => Self::BYTES,
+            (Some(_), None) => Self::MESSAGE_BYTES,
+            (Some(_), Some(Hold { shelf, rank, since })) => {
+                out[48..80].copy_from_slice(
+                    [shelf.0, rank.due, rank.first.0, since.0].map(u64::to_le_bytes).as_flattened(),
+                );
+                Self::HELD_BYTES
+            }
+        };
         out[4..8].copy_from_slice(&((length + payload_length) as u32).to_le_bytes());
         out[8..12].copy_from_slice(&self.payload_crc.to_le_bytes());
         out[12..14].copy_from_slice(&self.kind.to_le_bytes());
@@ -105,7 +122,7 @@ impl<'a> Record<'a> {
     }
 
     pub fn place(&self) -> Option<Place> {
-        let is_message = matches!(self.kind(), kind::MESSAGE | kind::LOST_MESSAGE);
+        let is_message = matches!(self.kind(), kind::MESSAGE | kind::LOST_MESSAGE | kind::HELD);
         let bytes = self.envelope.get(..Envelope::MESSAGE_BYTES).filter(|_| is_message)?;
         Some(Place {
             queue: QueueKey { topic: TopicId(u32_at(bytes, 16)), queue: QueueId(u32_at(bytes, 20)) },
@@ -113,6 +130,16 @@ impl<'a> Record<'a> {
             time: Timestamp(u64_at(bytes, 32)),
             count: u32_at(bytes, 40),
         })
+    }
+
+    pub fn hold(&self) -> Option<Hold> {
+        let bytes = self.envelope.get(..Envelope::HELD_BYTES).filter(|_| self.kind() == kind::HELD)?;
+        let rank = Rank { due: u64_at(bytes, 56), first: LogPosition(u64_at(bytes, 64)) };
+        Some(Hold { shelf: Shelf(u64_at(bytes, 48)), rank, since: Timestamp(u64_at(bytes, 72)) })
+    }
+
+    pub fn fate(&self) -> Option<Fate> {
+        (self.kind() == kind::FATE).then(|| codec::decode(self.payload).ok())?
     }
 
     /// What the record adds to its frame's body CRC.

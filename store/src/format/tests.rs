@@ -37,7 +37,7 @@ fn a_frame_header_is_pinned_and_valid_only_at_its_position() {
 fn a_message_envelope_is_pinned_and_valid_only_at_its_position() {
     let place = Some(Place { queue: QUEUE, offset: QueueOffset(3), count: 1, time: Timestamp(4) });
     let mut bytes = [b'x'; Envelope::MESSAGE_BYTES + 2];
-    Envelope { kind: kind::MESSAGE, place, payload_crc: crc32fast::hash(b"xx") }.encode(
+    Envelope { kind: kind::MESSAGE, place, hold: None, payload_crc: crc32fast::hash(b"xx") }.encode(
         LogPosition(56),
         2,
         &mut bytes,
@@ -63,4 +63,30 @@ fn control_records_are_pinned() {
     ] {
         assert_eq!(hex(&codec::encode(&record)), expected);
     }
+}
+
+#[test]
+fn a_held_envelope_is_pinned() {
+    let place = Some(Place { queue: QUEUE, offset: QueueOffset(3), count: 1, time: Timestamp(4) });
+    let rank = Rank { due: 6, first: LogPosition(7) };
+    let hold = Some(Hold { shelf: Shelf::new(Purpose::Pending, 5), rank, since: Timestamp(8) });
+    let mut bytes = [0; Envelope::HELD_BYTES];
+    Envelope { kind: kind::HELD, place, hold, payload_crc: 0 }.encode(LogPosition(56), 0, &mut bytes);
+    let expected = "50000000 00000000 0600 5000 01000000 02000000 0300000000000000 0400000000000000 01000000 \
+                    00000000 0500000000000003 0600000000000000 0700000000000000 0800000000000000";
+    assert_eq!(hex(&bytes[4..]), expected.replace(' ', ""));
+    let record = Record::at(LogPosition(56), &bytes).unwrap();
+    assert!(record.is_intact() && record.hold() == hold);
+}
+
+#[test]
+fn fates_are_pinned() {
+    use Outcome::*;
+    let settles = Some(Ticket { shelf: Shelf(3), segment: LogPosition(4), number: 5, size: 6 });
+    let (first, at, next) = (LogPosition(1), Timestamp(2), Some(LogPosition(7)));
+    let fate = Fate { first, outcome: SentBack(TopicId(9)), at, settles, next };
+    assert_eq!(hex(&codec::encode(&fate)), "01 0809 02 0103040506 0107".replace(' ', ""));
+    let outcomes = [Carried, Checked, Rechecked, Committed, RolledBack, Contested, Fired, Recalled];
+    assert_eq!(hex(&codec::encode(&outcomes)), "0001020304050607");
+    assert_eq!(hex(&codec::encode(&[Redriven, Discarded, Expired, Superseded])), "090a0b0c");
 }

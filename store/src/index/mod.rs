@@ -1,7 +1,7 @@
-//! A segment's index: its consume-queue entries, its keys and its messages' positions.
+//! A segment's index: its consume-queue entries, its keys, its records' positions and its held messages.
 //!
 //! It holds no message data, and the segment alone rebuilds it. The open segment's is in memory
-//! ([`OpenIndex`]); a sealed one's is a file ([`SealedIndex`]) with the same three tables.
+//! ([`OpenIndex`]); a sealed one's is a file ([`SealedIndex`]) with the same four tables.
 
 mod open;
 mod rows;
@@ -9,7 +9,7 @@ mod sealed;
 
 use apogee_common::properties;
 pub(crate) use open::OpenIndex;
-pub(crate) use rows::{Entry, KeyRow, QueueRow, SpanRow};
+pub(crate) use rows::{Entry, HeldRow, KeyRow, QueueRow, SpanRow};
 pub(crate) use sealed::{IndexError, SealedIndex};
 
 /// How indexes know a tag or a key. Two texts can share a hash, so readers check the message itself.

@@ -1,11 +1,13 @@
 //! The index of a segment that is still being written, or not yet sealed.
 
-use apogee_common::{QueueKey, QueueOffset};
+use std::collections::BTreeSet;
+
+use apogee_common::{LogPosition, QueueKey, QueueOffset, TopicId};
 use foldhash::HashMap;
 
 use super::rows::Row;
-use super::{Digest, Entry, KeyRow, QueueRow, SpanRow};
-use crate::format::Place;
+use super::{Digest, Entry, HeldRow, KeyRow, QueueRow, SpanRow};
+use crate::format::{Hold, Place, Rank, Shelf};
 
 /// A segment of tiny messages, or of messages with many keys, is rolled early, to bound the index's memory.
 const MAX_ENTRIES: usize = 250_000;
@@ -16,6 +18,8 @@ pub(crate) struct OpenIndex {
     entries: HashMap<QueueKey, Vec<Entry>>,
     keys: Vec<KeyRow>,
     spans: Vec<SpanRow>,
+    held: BTreeSet<HeldRow>,
+    next_numbers: HashMap<Shelf, u32>,
 }
 
 impl OpenIndex {
@@ -23,9 +27,35 @@ impl OpenIndex {
         let entry =
             Entry { offset: place.offset, count: place.count, span, tag: digest.tag, time: place.time };
         self.entries.entry(place.queue).or_default().push(entry);
-        let row = |key: &u32| KeyRow { hash: KeyRow::hash_of(place.queue.topic, *key), at: span.at };
+        self.add_keys(span, place.queue.topic, digest);
+    }
+
+    pub fn add_held(&mut self, span: SpanRow, place: &Place, hold: &Hold, digest: Digest<'_>) {
+        let number = place.offset.0 as u32;
+        self.held.insert(HeldRow { shelf: hold.shelf, rank: hold.rank, number, span });
+        self.next_numbers.insert(hold.shelf, number + 1);
+        self.add_keys(span, place.queue.topic, digest);
+    }
+
+    pub fn add_fate(&mut self, span: SpanRow, first: LogPosition) {
+        self.keys.push(KeyRow { hash: KeyRow::hash_of_fate(first), at: span.at });
+        self.spans.push(span);
+    }
+
+    fn add_keys(&mut self, span: SpanRow, topic: TopicId, digest: Digest<'_>) {
+        let row = |key: &u32| KeyRow { hash: KeyRow::hash_of(topic, *key), at: span.at };
         self.keys.extend(digest.keys.iter().map(row));
         self.spans.push(span);
+    }
+
+    pub fn next_number(&self, shelf: Shelf) -> u32 {
+        self.next_numbers.get(&shelf).copied().unwrap_or(0)
+    }
+
+    /// The shelf's rows from `rank` on, settled or not.
+    pub fn held(&self, shelf: Shelf, rank: Rank) -> impl DoubleEndedIterator<Item = HeldRow> {
+        let row = |rank| HeldRow { shelf, rank, number: 0, span: SpanRow::default() };
+        self.held.range(row(rank)..row(Rank::at(u64::MAX).max(rank))).copied()
     }
 
     pub fn is_full(&self) -> bool {
@@ -38,13 +68,15 @@ impl OpenIndex {
         &entries[entries.partition_point(|entry| entry.end() <= from)..]
     }
 
-    pub fn keyed(&self, hash: u32) -> impl Iterator<Item = u32> {
-        self.keys.iter().filter(move |row| row.hash == hash).map(|row| row.at)
+    /// Where the records that may have a key are, from the byte `from` on.
+    pub fn keyed(&self, hash: u32, from: u64) -> impl Iterator<Item = u32> {
+        let rows = &self.keys[self.keys.partition_point(|row| u64::from(row.at) < from)..];
+        rows.iter().filter(move |row| row.hash == hash).map(|row| row.at)
     }
 
     /// The record that holds the byte `at`, or the first after it.
     pub fn span_from(&self, at: u32) -> Option<SpanRow> {
-        self.spans.get(self.spans.partition_point(|span| span.key() < at.into())).copied()
+        self.spans.get(self.spans.partition_point(|span| span.key()[0] < at.into())).copied()
     }
 
     pub(super) fn sorted_entries(&self) -> impl Iterator<Item = QueueRow> {
@@ -61,5 +93,9 @@ impl OpenIndex {
 
     pub(super) fn sorted_spans(&self) -> impl Iterator<Item = SpanRow> {
         self.spans.iter().copied()
+    }
+
+    pub(super) fn sorted_held(&self) -> impl Iterator<Item = HeldRow> {
+        self.held.iter().copied()
     }
 }

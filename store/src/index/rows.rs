@@ -1,20 +1,22 @@
-//! The rows of an index's three tables, and their fixed-size bytes.
+//! The rows of an index's four tables, and their fixed-size bytes.
 
-use apogee_common::{QueueId, QueueKey, QueueOffset, Timestamp, TopicId};
+use apogee_common::{LogPosition, QueueId, QueueKey, QueueOffset, Timestamp, TopicId};
 
-use crate::format::{u32_at, u64_at};
+use crate::format::{Rank, Shelf, u32_at, u64_at};
+
+pub(crate) type Key = [u64; 3];
 
 pub(crate) trait Row: Copy {
     const TABLE: usize;
     const BYTES: usize;
     /// What the table is sorted by.
-    fn key(&self) -> u128;
+    fn key(&self) -> Key;
     fn encode(&self, out: &mut Vec<u8>);
     fn decode(bytes: &[u8]) -> Self;
 }
 
 /// Where one record is, in bytes from the start of its segment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct SpanRow {
     pub at: u32,
     pub size: u32,
@@ -48,15 +50,33 @@ pub(crate) struct KeyRow {
     pub at: u32,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct HeldRow {
+    pub shelf: Shelf,
+    pub rank: Rank,
+    pub number: u32,
+    pub span: SpanRow,
+}
+
+impl HeldRow {
+    pub fn key_of(shelf: Shelf, rank: Rank) -> Key {
+        [shelf.0, rank.due, rank.first.0]
+    }
+}
+
 impl QueueRow {
-    pub fn key_of(queue: QueueKey, offset: QueueOffset) -> u128 {
-        u128::from(queue.topic.0) << 96 | u128::from(queue.queue.0) << 64 | u128::from(offset.0)
+    pub fn key_of(queue: QueueKey, offset: QueueOffset) -> Key {
+        [queue.topic.0.into(), queue.queue.0.into(), offset.0]
     }
 }
 
 impl KeyRow {
     pub fn hash_of(topic: TopicId, key_hash: u32) -> u32 {
         key_hash ^ topic.0.wrapping_mul(0x9E37_79B1)
+    }
+
+    pub fn hash_of_fate(first: LogPosition) -> u32 {
+        (first.0.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32
     }
 }
 
@@ -69,7 +89,7 @@ impl Row for QueueRow {
     const BYTES: usize = 40;
 
     /// By its last offset, so that a seek to any offset of the run finds it.
-    fn key(&self) -> u128 {
+    fn key(&self) -> Key {
         Self::key_of(self.0, QueueOffset(self.1.end().0 - 1))
     }
 
@@ -95,8 +115,8 @@ impl Row for KeyRow {
     const TABLE: usize = 1;
     const BYTES: usize = 8;
 
-    fn key(&self) -> u128 {
-        self.hash.into()
+    fn key(&self) -> Key {
+        [self.hash.into(), 0, 0]
     }
 
     fn encode(&self, out: &mut Vec<u8>) {
@@ -113,8 +133,8 @@ impl Row for SpanRow {
     const BYTES: usize = 8;
 
     /// By its last byte, so that a seek to any byte of the record finds it.
-    fn key(&self) -> u128 {
-        (self.at + self.size - 1).into()
+    fn key(&self) -> Key {
+        [(self.at + self.size - 1).into(), 0, 0]
     }
 
     fn encode(&self, out: &mut Vec<u8>) {
@@ -123,5 +143,28 @@ impl Row for SpanRow {
 
     fn decode(bytes: &[u8]) -> Self {
         Self { at: u32_at(bytes, 0), size: u32_at(bytes, 4) }
+    }
+}
+
+impl Row for HeldRow {
+    const TABLE: usize = 3;
+    const BYTES: usize = 36;
+
+    fn key(&self) -> Key {
+        Self::key_of(self.shelf, self.rank)
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(self.key().map(u64::to_le_bytes).as_flattened());
+        put(out, [self.number, self.span.at, self.span.size]);
+    }
+
+    fn decode(bytes: &[u8]) -> Self {
+        Self {
+            shelf: Shelf(u64_at(bytes, 0)),
+            rank: Rank { due: u64_at(bytes, 8), first: LogPosition(u64_at(bytes, 16)) },
+            number: u32_at(bytes, 24),
+            span: SpanRow::decode(&bytes[28..]),
+        }
     }
 }

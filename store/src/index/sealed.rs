@@ -1,7 +1,7 @@
 //! The immutable index file of a sealed segment.
 //!
 //! ```text
-//! blocks of queue rows | blocks of key rows | blocks of span rows | summary | u32 length of the summary
+//! blocks of queue rows | of key rows | of span rows | of held rows | summary | u32 length of the summary
 //! ```
 //!
 //! Each table is sorted, and cut into blocks that end in a CRC. The summary has each block's last key, and
@@ -16,12 +16,12 @@ use apogee_common::{LogPosition, codec};
 use serde::{Deserialize, Serialize};
 
 use super::OpenIndex;
-use super::rows::Row;
+use super::rows::{Key, Row};
 use crate::disk::{Access, Disk, File};
 use crate::format::{crc_in_context, seal, u32_at, unseal};
 use crate::{Reach, layout};
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 const BLOCK_BYTES: usize = 4096;
 const ROW_BYTES_PER_BLOCK: usize = BLOCK_BYTES - 4;
 /// The file is written in pieces of this size, so that it is never in memory whole.
@@ -44,7 +44,7 @@ impl From<io::Error> for IndexError {
 struct Table {
     first_block: u64,
     rows: usize,
-    last_keys: Vec<u128>,
+    last_keys: Vec<Key>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,7 +52,7 @@ struct Summary {
     /// Differs from log to log and segment to segment, and is covered by every block's CRC.
     identity: u64,
     damaged_at: Option<LogPosition>,
-    tables: [Table; 3],
+    tables: [Table; 4],
 }
 
 pub(crate) struct SealedIndex {
@@ -77,6 +77,7 @@ impl SealedIndex {
             out.table(index.sorted_entries())?,
             out.table(index.sorted_keys())?,
             out.table(index.sorted_spans())?,
+            out.table(index.sorted_held())?,
         ];
         let summary = seal(VERSION, codec::encode(&Summary { identity, damaged_at, tables }));
         out.bytes.extend_from_slice(&summary);
@@ -107,7 +108,7 @@ impl SealedIndex {
     /// Visits the rows of one table in order, starting with the first whose key is at least `from`.
     pub fn scan<R: Row>(
         &self,
-        from: u128,
+        from: Key,
         reach: Reach,
         mut visit: impl FnMut(R) -> ControlFlow<()>,
     ) -> Result<(), IndexError> {

@@ -58,7 +58,7 @@ fn repair(disk: &dyn Disk, log_id: u64, hole: &Hole, damage: Damage) -> Result<L
         }
     };
     for record in survivors(start, &old) {
-        match record.place() {
+        match record.place().filter(|_| record.kind() != kind::HELD) {
             _ if record.payload_is_intact() => {
                 fill_to(&mut frame, record.position);
                 frame.extend_from_slice(&old[(record.position - start) as usize..][..record.size()]);
@@ -118,5 +118,9 @@ fn push_filler(frame: &mut Vec<u8>, start: LogPosition, size: usize, place: Opti
         (kind::LOST, Envelope::BYTES)
     };
     let payload_crc = crc32fast::hash(&frame[at + envelope_bytes..]);
-    Envelope { kind, place, payload_crc }.encode(start + at as u64, size - envelope_bytes, &mut frame[at..]);
+    Envelope { kind, place, hold: None, payload_crc }.encode(
+        start + at as u64,
+        size - envelope_bytes,
+        &mut frame[at..],
+    );
 }

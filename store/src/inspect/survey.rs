@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::ops::{ControlFlow, Range};
 
-use apogee_common::{LogPosition, QueueKey, QueueOffset, Timestamp};
+use apogee_common::{LogPosition, QueueKey, QueueOffset, Timestamp, TopicId};
 use serde::Serialize;
 
 use crate::disk::{Access, Disk};
-use crate::format::{Control, Record, flag, kind};
-use crate::index::{KeyRow, QueueRow, SealedIndex, SpanRow};
+use crate::format::{Control, Fate, Hold, Record, flag, kind};
+use crate::index::{HeldRow, KeyRow, QueueRow, SealedIndex, SpanRow};
 use crate::ledger::Change;
 use crate::recovery::Evidence;
 use crate::scan::{Piece, Scanner, survivors};
@@ -30,6 +30,12 @@ pub enum Content<'a, R> {
         stored_at: Timestamp,
         payload: &'a [u8],
     },
+    Held {
+        hold: Hold,
+        topic: TopicId,
+        payload: &'a [u8],
+    },
+    Fate(Fate),
     State(R),
     /// One of the store's own records, in words.
     Control(String),
@@ -94,6 +100,10 @@ pub fn survey<S: State>(
                         start = before;
                     }
                     Content::Control(format!("{control:?}"))
+                }
+                (Some(Change::Fate(fate)), _) => Content::Fate(fate),
+                (None, Some(place)) if let Some(hold) = record.hold() => {
+                    Content::Held { hold, topic: place.queue.topic, payload: record.payload }
                 }
                 (None, Some(place)) if record.kind() == kind::MESSAGE => {
                     survey.messages += 1;
@@ -165,9 +175,10 @@ pub fn survey<S: State>(
 
 fn index_is_sound(disk: &dyn Disk, log_id: u64, base: LogPosition) -> bool {
     let read_all = |index: SealedIndex| {
-        index.scan(0, Reach::Disk, |_: QueueRow| ControlFlow::Continue(()))?;
-        index.scan(0, Reach::Disk, |_: KeyRow| ControlFlow::Continue(()))?;
-        index.scan(0, Reach::Disk, |_: SpanRow| ControlFlow::Continue(()))
+        index.scan([0; 3], Reach::Disk, |_: QueueRow| ControlFlow::Continue(()))?;
+        index.scan([0; 3], Reach::Disk, |_: KeyRow| ControlFlow::Continue(()))?;
+        index.scan([0; 3], Reach::Disk, |_: HeldRow| ControlFlow::Continue(()))?;
+        index.scan([0; 3], Reach::Disk, |_: SpanRow| ControlFlow::Continue(()))
     };
     SealedIndex::open(disk, log_id, base).and_then(read_all).is_ok()
 }

@@ -1,0 +1,116 @@
+//! Asks producers what became of the transactions that they left pending.
+//!
+//! A connection is only told that checks are due. It takes them itself, when it has room to send them, and
+//! only then do they count. So none is spent on a producer that is away, and none follows an outcome.
+
+use std::net::SocketAddr;
+
+use apogee_common::{LogPosition, Timestamp, properties};
+use apogee_store::{Held, Outcome, Purpose, Rank, ShelfRead, Store};
+
+use crate::copy::{content, number, property, rewrite};
+use crate::held::{Reading, Standing, twins};
+use crate::producers::ProducerGroup;
+use crate::pull::serve;
+use crate::transactions::is_undecided;
+use crate::{Broker, Catalog, Error, Notice, Session};
+
+/// What a group gets at each offer. Java drops the checks that overflow its queue of 2,000.
+const MAX_CHECKS: usize = 256;
+const MAX_BYTES: usize = 1 << 20;
+/// What a half message must leave free in its properties, for the count of its checks.
+pub(crate) const COUNT_BYTES: usize = 64;
+
+/// A producer that sends a half again, after a lost reply, ends only one of the copies. Were the other
+/// checked, it would be committed too. This finds the copy that stands for `held`, if another does.
+fn superseding(store: &Store<Catalog>, held: &Held) -> Reading<Option<LogPosition>> {
+    for twin in twins(store, held, held.hold.shelf)? {
+        let supersedes = match Standing::read(store, twin.position)? {
+            Standing::Live(live) if is_undecided(&live) => twin.position > held.hold.rank.first,
+            Standing::Live(live) => live.hold.shelf.purpose() == Some(Purpose::LateRollback),
+            Standing::Settled(fate, _) => fate.outcome == Outcome::Committed,
+            Standing::Unknown => false,
+        };
+        if supersedes {
+            return Ok(Some(twin.position));
+        }
+    }
+    Ok(None)
+}
+
+impl Broker {
+    /// Tells one producer of each group that has checks due.
+    pub fn offer_checks(&self, now: Timestamp) {
+        let turn = self.store.sequencer();
+        let mut producers = self.producers.lock();
+        for (shelf, _) in turn.stocks(Purpose::Pending).filter(|(_, stock)| stock.earliest <= now.0) {
+            let group = ProducerGroup::owning(shelf);
+            producers.tell_next(group, Notice::ChecksDue(group));
+        }
+    }
+
+    /// Has a pending or parked transaction checked at once, and as often as a new one.
+    pub(crate) async fn recheck(&self, first: LogPosition, now: Timestamp) -> Result<(), Error> {
+        self.decide_on_held(first, |turn, standing| match standing {
+            Standing::Live(held) if is_undecided(&held) => {
+                turn.admit_messages()?;
+                let uncounted = rewrite(content(&held.payload), &[(properties::CHECKS, b"")])?;
+                let copy = turn.hold(
+                    held.queue,
+                    held.hold.moved(Purpose::Pending, now),
+                    uncounted.as_payload(),
+                    now,
+                );
+                turn.settle(&held, Outcome::Rechecked, Some(copy), now);
+                Ok(())
+            }
+            other => Err(other.refusal(first)),
+        })
+        .await
+    }
+}
+
+impl Session {
+    /// The records of half messages to ask this producer about. They have to be sent without a wait.
+    pub async fn take_checks(
+        &self,
+        group: ProducerGroup,
+        store_host: SocketAddr,
+        now: Timestamp,
+    ) -> Result<Vec<u8>, Error> {
+        let (broker, config) = (&*self.broker, &self.broker.config);
+        let (shelf, ranks) = (group.shelf(Purpose::Pending), Rank::default()..Rank::at(now.0 + 1));
+        let read = ShelfRead { shelf, ranks, max_messages: MAX_CHECKS, max_bytes: MAX_BYTES };
+        let reading = broker.read_disk(move |store| {
+            let due = store.read_shelf(&read)?.messages.into_iter();
+            due.map(|held| Ok((superseding(store, &held)?, held))).collect::<Reading<Vec<_>>>()
+        });
+        let (due, mut records) = (reading.await?, Vec::new());
+        let mut turn = broker.store.sequencer();
+        turn.admit_messages()?;
+        if !broker.producers.lock().has(group, self.id) {
+            return Ok(records);
+        }
+        for (twin, held) in due {
+            if !turn.is_unsettled(held.ticket) {
+                continue;
+            } else if twin.is_some() {
+                turn.settle(&held, Outcome::Superseded, twin, now);
+                continue;
+            }
+            let checks = number(property(&held.payload, properties::CHECKS)).unwrap_or(0) + 1;
+            let payload =
+                rewrite(content(&held.payload), &[(properties::CHECKS, checks.to_string().as_bytes())])?;
+            let purpose = if checks < config.transaction_max_checks.into() {
+                Purpose::Pending
+            } else {
+                Purpose::Parked
+            };
+            let hold = held.hold.moved(purpose, now + config.transaction_check_interval);
+            let copy = turn.hold(held.queue, hold, payload.as_payload(), now);
+            turn.settle(&held, Outcome::Checked, Some(copy), now);
+            serve(Held { payload, ..held }.as_message(), store_host, &mut records);
+        }
+        Ok(records)
+    }
+}

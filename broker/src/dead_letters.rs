@@ -1,0 +1,104 @@
+//! A group's dead letters are queue 0 of `%DLQ%group`, and stay until they are redriven, discarded or expire.
+
+use apogee_common::record::Content;
+use apogee_common::{LogPosition, QueueId, QueueKey, Timestamp, names};
+use apogee_store::{Held, Outcome, Purpose, Rank, Shelf, ShelfRead};
+
+use crate::broker::Turn;
+use crate::copy::{content, rewrite};
+use crate::held::Standing;
+use crate::retries::group_topic;
+use crate::{Broker, Error};
+
+const MAX_EXPIRED: usize = 1024;
+const MAX_EXPIRED_BYTES: usize = 2 << 20;
+
+impl Broker {
+    pub(crate) fn check_dead_letter_quota(
+        &self,
+        turn: &Turn<'_>,
+        group: &str,
+        more: usize,
+    ) -> Result<(), Error> {
+        let topic = turn.state().topic(&names::dead_letter_topic(group)).ok();
+        let stock = topic.and_then(|topic| turn.stock(Shelf::of_topic(Purpose::DeadLetter, topic.id)));
+        let limit = self.config.max_dead_letters_per_group;
+        if stock.map_or(0, |stock| stock.count) + more as u64 > limit {
+            let owner = format!("the group `{group}`");
+            return Err(Error::Quota {
+                owner,
+                limit,
+                what: "dead letters",
+                setting: "max_dead_letters_per_group",
+            });
+        }
+        Ok(())
+    }
+
+    pub(crate) fn expiry(&self, dead_letter: &Held) -> Timestamp {
+        dead_letter.hold.since + self.config.dead_letter_retention
+    }
+
+    /// Gives a dead letter to its group alone, with all its attempts before it.
+    pub(crate) async fn redrive(&self, first: LogPosition, now: Timestamp) -> Result<(), Error> {
+        let redriving = self.decide_on_held(first, |turn, standing| match standing {
+            Standing::Live(held) if held.hold.shelf.purpose() == Some(Purpose::DeadLetter) => {
+                turn.admit_messages()?;
+                let (dead, revision) = (content(&held.payload), turn.state().revision);
+                let name = names::retry_topic(&dead.topic[names::DEAD_LETTER_PREFIX.len()..]);
+                let queue = QueueKey { topic: group_topic(turn, &name, 1)?.0, queue: QueueId(0) };
+                let fresh =
+                    rewrite(Content { topic: &name, queue: queue.queue, reconsume_times: 0, ..dead }, &[])?;
+                let copy = turn.append(queue, fresh.as_payload(), now);
+                turn.settle(&held, Outcome::Redriven, Some(copy.position), now);
+                Ok(turn.state().revision != revision)
+            }
+            Standing::Settled(fate, _) if fate.outcome == Outcome::Redriven => Ok(false),
+            other => Err(other.refusal(first)),
+        });
+        if redriving.await? {
+            // The copy is stored whether or not a nameserver is up.
+            let _ = self.publish_routes().await;
+        }
+        Ok(())
+    }
+
+    /// A group whose dead letters cannot be read does not keep the others' from expiring.
+    pub async fn expire_dead_letters(&self, now: Timestamp) -> Result<(), Error> {
+        let shelves: Vec<_> = self.store.sequencer().stocks(Purpose::DeadLetter).collect();
+        let mut result = Ok(());
+        for (shelf, _) in shelves {
+            result = result.and(self.expire_shelf(shelf, now).await);
+        }
+        result
+    }
+
+    async fn expire_shelf(&self, shelf: Shelf, now: Timestamp) -> Result<(), Error> {
+        // Mostly the oldest has not expired, and is all that has to be read.
+        let mut max_messages = 1;
+        loop {
+            let read = ShelfRead {
+                shelf,
+                ranks: Rank::default()..Rank::at(u64::MAX),
+                max_messages,
+                max_bytes: MAX_EXPIRED_BYTES,
+            };
+            let oldest = self.read_disk(move |store| store.read_shelf(&read)).await?.messages;
+            let expired = oldest.iter().take_while(|held| self.expiry(held) <= now).count();
+            if expired == 0 {
+                return Ok(());
+            }
+            self.decide(|turn| {
+                turn.admit_change()?;
+                for held in &oldest[..expired] {
+                    if turn.is_unsettled(held.ticket) {
+                        turn.settle(held, Outcome::Expired, None, now);
+                    }
+                }
+                Ok(())
+            })
+            .await?;
+            max_messages = MAX_EXPIRED;
+        }
+    }
+}

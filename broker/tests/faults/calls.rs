@@ -1,0 +1,132 @@
+//! A client's calls about held messages, as futures that own what they need, to be polled in any order.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use apogee_broker::{Backoff, Broker, Claim, Error, Listing, Outgoing, Receipt, Resolution, SendBack, Sends};
+use apogee_common::batch::Item;
+use apogee_common::recall::RecallHandle;
+use apogee_common::record::Record;
+use apogee_common::remoting::extensions::HeldKind;
+use apogee_common::{LogPosition, QueueId, QueueOffset, Timestamp, properties};
+
+use crate::rig::{GROUP, HOST, QUEUES};
+
+pub const PRODUCERS: &str = "checkout";
+pub const HALF: &str = "TRAN_MSG=true,PGROUP=checkout";
+
+/// A message as a client gets it.
+#[derive(Clone, Debug)]
+pub struct Seen {
+    pub topic: String,
+    pub queue: QueueId,
+    pub offset: QueueOffset,
+    pub position: LogPosition,
+    pub retries: i32,
+    pub body: String,
+    properties: Vec<u8>,
+}
+
+impl Seen {
+    pub fn all(records: &[u8]) -> Vec<Self> {
+        let seen = |Record { content, placement }: Record<'_>| Self {
+            topic: content.topic.into(),
+            queue: content.queue,
+            offset: placement.offset,
+            position: placement.position,
+            retries: content.reconsume_times,
+            body: str::from_utf8(content.body).unwrap().into(),
+            properties: content.properties.into(),
+        };
+        Record::iter(records).map(|record| seen(record.unwrap())).collect()
+    }
+
+    pub fn get(&self, name: &str) -> &str {
+        str::from_utf8(properties::get(&self.properties, name).unwrap_or_default()).unwrap()
+    }
+
+    pub fn id(&self) -> usize {
+        self.get(properties::UNIQUE_ID).parse().unwrap()
+    }
+}
+
+pub fn body_of(id: usize) -> String {
+    crate::rig::body(id, id * 37 % 400)
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    pub broker: Arc<Broker>,
+    pub now: Timestamp,
+}
+
+impl Caller {
+    /// `more` is properties, as `a=1,b=2`. The id chooses the queue.
+    pub async fn send(self, topic: &str, id: usize, more: String) -> Result<Receipt, Error> {
+        let (body, mut sends) = (body_of(id), Sends::default());
+        let properties = format!("UNIQ_KEY={id},{more}").replace('=', "\u{1}").replace(',', "\u{2}");
+        let outgoing = Outgoing {
+            topic,
+            queue: Some(QueueId(id as u32 % QUEUES)),
+            new_topic_queues: Some(QUEUES),
+            system_flag: 0,
+            born_at: self.now,
+            born_host: HOST.into(),
+            reconsume_times: 0,
+            max_retries: None,
+            size: body.len(),
+            batch_properties: None,
+        };
+        let item = Item { flag: 0, body: body.as_bytes(), properties: properties.as_bytes() };
+        self.broker.stage(&mut sends, &outgoing, [Ok(item)].into_iter())?;
+        self.broker.committed(self.broker.sequence(&mut sends, self.now).end).await?;
+        sends.outcomes().next().unwrap().map(|sent| sent.first()).map_err(Clone::clone)
+    }
+
+    pub async fn end(self, id: usize, position: LogPosition, resolution: Resolution) -> Result<(), Error> {
+        let id = id.to_string();
+        let claim = Claim { group: PRODUCERS, ids: [Some(&id), None] };
+        self.broker.committed(self.broker.end_transaction(position, claim, resolution, self.now).await?).await
+    }
+
+    pub async fn recall(self, topic: &str, id: usize, position: LogPosition) -> Result<(), Error> {
+        let (topic, broker, unique_id) = (topic.into(), self.broker.config().name.clone(), id.to_string());
+        let handle = RecallHandle { topic, broker, due: self.now, unique_id, position: Some(position) };
+        self.broker.recall(&handle, self.now).await
+    }
+
+    /// The error that it gives is the position, so each copy tells which delivery it is of.
+    pub async fn send_back(self, position: LogPosition, backoff: Backoff) -> Result<(), Error> {
+        let (error, store_host) = (&position.to_string(), HOST.into());
+        let back =
+            SendBack { group: GROUP, position, id: None, backoff, max_retries: None, error, store_host };
+        self.broker.send_back(back, self.now).await
+    }
+
+    /// In pages of three.
+    pub async fn list(self, kind: HeldKind) -> Result<Vec<Seen>, Error> {
+        let mut listing =
+            Listing { kind, owner: None, key: None, cursor: None, max_messages: 3, store_host: HOST.into() };
+        let mut listed = Vec::new();
+        loop {
+            let page = self.broker.list_held(listing, self.now).await?;
+            listed.extend(Seen::all(&page.records));
+            listing.cursor = page.cursor;
+            if page.cursor.is_none() {
+                assert_eq!(page.total, listed.len() as u64);
+                return Ok(listed);
+            }
+        }
+    }
+
+    pub async fn fire_all(self) -> Result<(), Error> {
+        while let Some((shelf, _)) = self.broker.timers_due_by(self.now).pop() {
+            self.broker.fire(shelf, self.now).await?;
+        }
+        Ok(())
+    }
+}
+
+pub fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}

@@ -1,0 +1,89 @@
+//! Requests that settle a message or list those that wait: ends of transactions, recalls and send-backs.
+
+use std::time::Duration;
+
+use apogee_broker::{Backoff, Broker, Claim, Delay, Error, Listing, Resolution, SendBack};
+use apogee_common::recall::RecallHandle;
+use apogee_common::record::system_flag;
+use apogee_common::remoting::{FieldError, Header};
+use apogee_common::{LogPosition, Timestamp};
+
+use super::dispatch::{Answer, Client, success};
+
+pub(super) async fn end_transaction(broker: &Broker, header: &Header) -> Answer {
+    let resolution = match header.required("commitOrRollback")? {
+        system_flag::COMMITTED => Resolution::Commit,
+        system_flag::ROLLED_BACK => Resolution::Rollback,
+        // The producer does not know yet.
+        0 => return Ok(success()),
+        other => return Err(FieldError::invalid("commitOrRollback", &other.to_string()).into()),
+    };
+    let claim = Claim {
+        group: header.text("producerGroup")?,
+        ids: ["msgId", "transactionId"].map(|key| header.get(key)),
+    };
+    let position = LogPosition(header.required("commitLogOffset")?);
+    let end = broker.end_transaction(position, claim, resolution, Timestamp::now()).await?;
+    if !header.envelope.is_one_way() {
+        broker.committed(end).await?;
+    }
+    Ok(success())
+}
+
+pub(super) async fn recall(broker: &Broker, header: &Header) -> Answer {
+    let handle = RecallHandle::parse(header.text("recallHandle")?)
+        .filter(|handle| header.get("topic").is_none_or(|topic| topic == handle.topic))
+        .ok_or_else(|| Error::CannotRecall("this is no handle of a timer of the topic".into()))?;
+    broker.recall(&handle, Timestamp::now()).await?;
+    Ok(success().field("msgId", handle.unique_id))
+}
+
+pub(super) async fn cancel_by_key(broker: &Broker, header: &Header) -> Answer {
+    let cancelled =
+        broker.cancel_by_key(header.text("topic")?, header.text("key")?, Timestamp::now()).await?;
+    Ok(success().field("cancelled", cancelled))
+}
+
+pub(super) async fn send_back(client: &Client, header: &Header) -> Answer {
+    let backoff = match (header.optional::<i64>("delayLevel")?.unwrap_or(0), header.optional("delayMs")?) {
+        (..0, _) => Backoff::GiveUp,
+        (_, Some(ms)) => Backoff::After(Delay::For(Duration::from_millis(ms))),
+        (0, None) => Backoff::AsTheGroupSays,
+        (level, None) => Backoff::After(Delay::Level(level as u64)),
+    };
+    let back = SendBack {
+        group: header.text("group")?,
+        position: LogPosition(header.required("offset")?),
+        id: header.get("originMsgId"),
+        backoff,
+        max_retries: header.optional("maxReconsumeTimes")?,
+        error: header.get("error").unwrap_or(""),
+        store_host: client.store_host,
+    };
+    client.session.broker().send_back(back, Timestamp::now()).await?;
+    Ok(success())
+}
+
+pub(super) async fn list_held(client: &Client, header: &Header) -> Answer {
+    let listing = Listing {
+        kind: header.required("kind")?,
+        owner: header.get("owner"),
+        key: header.get("key"),
+        cursor: header.optional("cursor")?,
+        max_messages: header.optional("maxNum")?.unwrap_or(usize::MAX),
+        store_host: client.store_host,
+    };
+    let page = client.session.broker().list_held(listing, Timestamp::now()).await?;
+    let mut reply = success().body(page.records);
+    if let Some(cursor) = page.cursor {
+        reply = reply.field("cursor", cursor);
+    }
+    Ok(if listing.key.is_none() { reply.field("total", page.total) } else { reply })
+}
+
+pub(super) async fn settle_held(broker: &Broker, header: &Header) -> Answer {
+    broker
+        .settle_held(LogPosition(header.required("offset")?), header.required("action")?, Timestamp::now())
+        .await?;
+    Ok(success())
+}

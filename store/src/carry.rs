@@ -1,0 +1,53 @@
+//! Copies unsettled messages out of segments that are to be trimmed, so that they outlive retention.
+
+use apogee_common::{LogPosition, Timestamp};
+
+use crate::format::{Outcome, Rank};
+use crate::{Error, State, Store};
+
+const MAX_MESSAGES: usize = 4096;
+const MAX_BYTES: u32 = 2 << 20;
+/// Above what senders may fill, so that they cannot keep a trim waiting.
+const MAX_BACKLOG_BYTES: usize = 16 << 20;
+
+impl<S: State> Store<S> {
+    /// Carries one batch out of the segment at `base`. Returns false if there is no room just now.
+    pub(crate) fn carry(&self, base: LogPosition, now: Timestamp) -> Result<bool, Error> {
+        let (shelf, bytes, backlog) = {
+            let sequencer = self.sequencer();
+            let shelves = sequencer.core.ledger.log.shelves.0.iter();
+            let runs =
+                shelves.filter_map(|(shelf, contents)| Some((*shelf, contents.runs.get(&base)?.bytes)));
+            let Some((shelf, bytes)) = runs.reduce(|(first, sum), (_, bytes)| (first, sum + bytes)) else {
+                return Ok(true);
+            };
+            (shelf, bytes, sequencer.backlog())
+        };
+        // On a full disk, copies that do not all fit would use up the reserve and free nothing.
+        let needed = bytes + bytes / 4 + self.options.reserve_bytes / 4;
+        if backlog > MAX_BACKLOG_BYTES || self.reserve.check().is_err() && self.disk.free_bytes()? < needed {
+            return Ok(false);
+        }
+        let rows = self.unsettled_rows(shelf, base, &(Rank::default()..Rank::at(u64::MAX)), MAX_MESSAGES)?;
+        let mut taken = 0;
+        let fitting = rows.into_iter().take_while(|row| {
+            taken += row.span.size;
+            taken - row.span.size < MAX_BYTES
+        });
+        let rows: Vec<_> = fitting.map(|row| (row, base)).collect();
+        let messages = self.fetch_rows(&rows, true)?;
+
+        let _carrying = self.carrying.write();
+        let mut sequencer = self.sequencer();
+        if sequencer.admit_change().is_err() {
+            return Ok(false);
+        }
+        for held in &messages {
+            if sequencer.is_unsettled(held.ticket) {
+                let copy = sequencer.hold(held.queue, held.hold, held.payload.as_payload(), now);
+                sequencer.settle(held, Outcome::Carried, Some(copy), now);
+            }
+        }
+        Ok(true)
+    }
+}
