@@ -5,6 +5,7 @@ mod consuming;
 mod crashes;
 mod damage;
 mod filters;
+mod held;
 mod routes;
 mod sending;
 mod starting;
