@@ -8,6 +8,7 @@ use apogee_store::{Sequencer, Store};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use crate::doctor::Watch;
 use crate::link::Links;
 use crate::members::Members;
 use crate::offsets::Unlogged;
@@ -29,13 +30,24 @@ pub struct Broker {
     pub(crate) unlogged: Unlogged,
     pub(crate) links: Links,
     pub(crate) timer_is_near: Notify,
+    pub(crate) watch: tokio::sync::Mutex<Watch>,
     logged_error_at: Mutex<Option<Instant>>,
 }
 
 impl Broker {
     pub fn new(config: Config, store: Arc<Store<Catalog>>) -> Arc<Self> {
-        let (members, producers, unlogged, links, timer_is_near, logged_error_at) = Default::default();
-        Arc::new(Self { config, store, members, producers, unlogged, links, timer_is_near, logged_error_at })
+        let (members, producers, unlogged, links, timer_is_near, watch, logged_error_at) = Default::default();
+        Arc::new(Self {
+            config,
+            store,
+            members,
+            producers,
+            unlogged,
+            links,
+            timer_is_near,
+            watch,
+            logged_error_at,
+        })
     }
 
     pub fn config(&self) -> &Config {

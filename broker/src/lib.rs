@@ -10,6 +10,7 @@ mod config;
 mod copy;
 mod dead_letters;
 mod delay;
+mod doctor;
 mod error;
 mod filter;
 mod groups;

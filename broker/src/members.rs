@@ -1,15 +1,24 @@
 //! Who is in each consumer group right now. None of it is logged: members say it again every 30 seconds.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::net::SocketAddr;
+use std::ops::Bound;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use apogee_common::catalog::Attributes;
+use apogee_common::{QueueId, names};
 use tokio::sync::mpsc;
 
-use crate::{Error, Filter, Notice};
+use crate::config::MAX_QUEUES;
+use crate::filter::shown;
+use crate::{Error, Filter, Notice, QueueName, doctor};
 
 pub(crate) const EXPIRY: Duration = Duration::from_secs(120);
+
+/// The group attribute that, if `true`, keeps out a newcomer that disagrees.
+pub(crate) const STRICT: &str = "strict.subscriptions";
 
 pub(crate) type SessionId = u64;
 
@@ -21,11 +30,15 @@ pub struct Subscription {
     pub version: i64,
     /// One that we cannot run does not keep its member out, but fails its pulls.
     pub(crate) filter: Result<Filter, Error>,
+    /// Equal for filters that are the same but for their spelling.
+    pub(crate) meaning: u64,
 }
 
 impl Subscription {
     pub fn new(language: String, expression: String, version: i64) -> Self {
-        Self { filter: Filter::parse(&language, &expression), language, expression, version }
+        let filter = Filter::parse(&language, &expression);
+        let meaning = hash(filter.as_ref().map_err(|_| (&language, &expression)));
+        Self { language, expression, version, filter, meaning }
     }
 }
 
@@ -52,21 +65,105 @@ impl Member {
         };
         self.subscriptions.iter().map(bytes).sum()
     }
+
+    /// Its subscriptions but the retry topic, which some kinds of consumer add unasked.
+    pub(crate) fn topics(&self) -> impl Iterator<Item = (&String, &Subscription)> {
+        self.subscriptions.iter().filter(|(topic, _)| !topic.starts_with(names::RETRY_PREFIX))
+    }
+
+    /// Equal for members that can share queues. Broadcast members share none, so each may ask what it likes.
+    fn stance(&self) -> Option<u64> {
+        let asked = || self.topics().map(|(topic, asked)| (topic, asked.meaning)).collect::<Vec<_>>();
+        (!self.is_broadcast).then(|| hash(asked()))
+    }
 }
 
+pub(crate) fn is_strict(attributes: &Attributes) -> Result<bool, Error> {
+    let Some(value) = attributes.get(STRICT) else { return Ok(false) };
+    let invalid =
+        |_| Error::Invalid(format!("the attribute {STRICT} must be true or false, not `{}`", shown(value)));
+    value.to_ascii_lowercase().parse().map_err(invalid)
+}
+
+fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}
+
+/// A member on one connection.
+#[derive(Clone)]
+pub(crate) struct Presence {
+    pub member: Arc<Member>,
+    pub stance: Option<u64>,
+    pub joined_at: Instant,
+    /// Its last heartbeat or pull.
+    pub active_at: Instant,
+}
+
+/// A group at one moment.
+#[derive(Default)]
+pub(crate) struct Roll {
+    pub present: Vec<Presence>,
+    pub refused: Vec<Arc<Member>>,
+}
+
+/// By topic.
+pub(crate) type PulledQueues = BTreeMap<String, BTreeSet<QueueId>>;
+
 struct Seat {
-    member: Member,
+    presence: Presence,
     notices: mpsc::Sender<Notice>,
     heard_at: Instant,
 }
 
+/// A newcomer that a strict group keeps out.
+struct Outsider {
+    member: Arc<Member>,
+    reason: Error,
+    heard_at: Instant,
+}
+
+/// It has at least one seat.
+#[derive(Default)]
+struct Group {
+    seats: BTreeMap<SessionId, Seat>,
+    outsiders: BTreeMap<SessionId, Outsider>,
+    /// Since the doctor last looked.
+    pulled: PulledQueues,
+}
+
 #[derive(Default)]
 pub(crate) struct Members {
-    groups: BTreeMap<String, BTreeMap<SessionId, Seat>>,
+    groups: BTreeMap<String, Group>,
+    /// The groups in which a stance has come or gone since the doctor last looked.
+    changed: BTreeSet<String>,
     pub last_session: SessionId,
 }
 
 impl Members {
+    /// For a strict group: refuses a newcomer that agrees with none of its members, and then its pulls too.
+    pub fn vet(
+        &mut self,
+        group: &str,
+        session: SessionId,
+        member: &Member,
+        now: Instant,
+    ) -> Result<(), Error> {
+        let Some(Group { seats, outsiders, .. }) = self.groups.get_mut(group) else { return Ok(()) };
+        // A member may change its mind, or the group as a whole never could.
+        if seats.contains_key(&session) {
+            return Ok(());
+        }
+        let stance = member.stance();
+        let agrees = seats.values().any(|seat| seat.presence.stance == stance);
+        let Some(eldest) = seats.values().next().filter(|_| !agrees) else { return Ok(()) };
+        let reason = doctor::refusal(group, member, &eldest.presence.member);
+        outsiders.insert(
+            session,
+            Outsider { member: member.clone().into(), reason: reason.clone(), heard_at: now },
+        );
+        Err(reason)
+    }
+
     pub fn join(
         &mut self,
         group: &str,
@@ -75,45 +172,120 @@ impl Members {
         notices: mpsc::Sender<Notice>,
         now: Instant,
     ) {
-        let seats = self.groups.entry(group.into()).or_default();
-        let is_unchanged = seats.get(&session).is_some_and(|Seat { member: was, .. }| {
-            was.client_id == member.client_id && was.subscriptions.keys().eq(member.subscriptions.keys())
-        });
-        seats.insert(session, Seat { member, notices, heard_at: now });
-        if !is_unchanged {
+        let Group { seats, outsiders, .. } = self.groups.entry(group.into()).or_default();
+        outsiders.remove(&session);
+        let was = seats.get(&session).map(|seat| &seat.presence);
+        let was = was.filter(|was| was.member.client_id == member.client_id);
+        let has_same_topics =
+            was.is_some_and(|was| was.member.subscriptions.keys().eq(member.subscriptions.keys()));
+        let (stance, joined_at) = (member.stance(), was.map_or(now, |was| was.joined_at));
+        if was.is_none_or(|was| was.stance != stance) {
+            self.changed.insert(group.into());
+        }
+        let presence = Presence { member: member.into(), stance, joined_at, active_at: now };
+        seats.insert(session, Seat { presence, notices, heard_at: now });
+        if !has_same_topics {
             notify(group, seats);
         }
     }
 
-    /// A client leaves on every connection that it has.
+    /// A client leaves on every connection that it has. One that was kept out takes no namesake with it.
     pub fn leave(&mut self, group: &str, client_id: &str) {
-        self.remove(group, |_, seat| *seat.member.client_id == *client_id);
+        let is_named = |member: &Member| *member.client_id == *client_id;
+        let outsiders = self.groups.get_mut(group).map(|found| &mut found.outsiders);
+        if outsiders
+            .is_none_or(|outsiders| outsiders.extract_if(.., |_, it| is_named(&it.member)).count() == 0)
+        {
+            self.remove(group, |_, member, _| is_named(member));
+        }
     }
 
     pub fn disconnect(&mut self, group: &str, session: SessionId) {
-        self.remove(group, |id, _| id == session);
+        self.remove(group, |id, _, _| id == session);
     }
 
     pub fn expire(&mut self, now: Instant) {
-        let is_silent = |seat: &Seat| now.duration_since(seat.heard_at) >= EXPIRY;
-        let affected = self.groups.iter().filter(|(_, seats)| seats.values().any(is_silent));
+        let is_silent = |heard_at| now.duration_since(heard_at) >= EXPIRY;
+        let affected = self.groups.iter().filter(|(_, Group { seats, outsiders, .. })| {
+            seats
+                .values()
+                .map(|seat| seat.heard_at)
+                .chain(outsiders.values().map(|it| it.heard_at))
+                .any(is_silent)
+        });
         for group in affected.map(|(group, _)| group.clone()).collect::<Vec<_>>() {
-            self.remove(&group, |_, seat| is_silent(seat));
+            self.remove(&group, |_, _, heard_at| is_silent(heard_at));
         }
     }
 
-    fn remove(&mut self, group: &str, goes: impl Fn(SessionId, &Seat) -> bool) {
-        let Some(seats) = self.groups.get_mut(group) else { return };
-        if seats.extract_if(.., |session, seat| goes(*session, seat)).count() > 0 {
+    /// `goes` is also given the time of the last heartbeat.
+    fn remove(&mut self, group: &str, goes: impl Fn(SessionId, &Member, Instant) -> bool) {
+        let Some(Group { seats, outsiders, .. }) = self.groups.get_mut(group) else { return };
+        outsiders.retain(|session, outsider| !goes(*session, &outsider.member, outsider.heard_at));
+        if seats.extract_if(.., |session, seat| goes(*session, &seat.presence.member, seat.heard_at)).count()
+            > 0
+        {
             notify(group, seats);
+            self.changed.insert(group.into());
         }
         if seats.is_empty() {
             self.groups.remove(group);
         }
     }
 
+    /// Fails if the group keeps this connection out.
+    pub fn note_pull(&mut self, from: QueueName<'_>, session: SessionId, now: Instant) -> Result<(), Error> {
+        let Some(Group { seats, outsiders, pulled }) = self.groups.get_mut(from.group) else { return Ok(()) };
+        if let Some(outsider) = outsiders.get(&session) {
+            return Err(outsider.reason.clone());
+        }
+        if let Some(seat) = seats.get_mut(&session) {
+            seat.presence.active_at = now;
+        }
+        // Nobody has checked the names yet, and only those that could be real may take memory.
+        match pulled.get_mut(from.topic) {
+            _ if from.queue.0 >= MAX_QUEUES => {}
+            Some(queues) => drop(queues.insert(from.queue)),
+            None if seats
+                .values()
+                .any(|seat| seat.presence.member.subscriptions.contains_key(from.topic)) =>
+            {
+                pulled.insert(from.topic.into(), [from.queue].into());
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub fn take_pulled(&mut self, group: &str) -> PulledQueues {
+        self.groups.get_mut(group).map(|found| std::mem::take(&mut found.pulled)).unwrap_or_default()
+    }
+
+    pub fn take_changed(&mut self) -> BTreeSet<String> {
+        std::mem::take(&mut self.changed)
+    }
+
+    /// The first group by name after `group`, so that all can be visited without holding the lock throughout.
+    pub fn group_after(&self, group: &str) -> Option<String> {
+        self.groups
+            .range::<str, _>((Bound::Excluded(group), Bound::Unbounded))
+            .next()
+            .map(|(name, _)| name.clone())
+    }
+
+    pub fn roll(&self, group: &str) -> Roll {
+        self.groups.get(group).map_or_else(Roll::default, |Group { seats, outsiders, .. }| Roll {
+            present: seats.values().map(|seat| seat.presence.clone()).collect(),
+            refused: outsiders.values().map(|outsider| outsider.member.clone()).collect(),
+        })
+    }
+
     pub fn of(&self, group: &str) -> impl Iterator<Item = &Member> {
-        self.groups.get(group).into_iter().flat_map(|seats| seats.values()).map(|seat| &seat.member)
+        self.groups
+            .get(group)
+            .into_iter()
+            .flat_map(|found| found.seats.values())
+            .map(|seat| &*seat.presence.member)
     }
 
     pub fn groups_of(&self, topic: &str) -> BTreeSet<String> {
@@ -129,9 +301,10 @@ impl Members {
         session: SessionId,
         topic: &str,
     ) -> Option<(&Member, &Subscription)> {
-        let seats = self.groups.get(group)?;
+        let seats = &self.groups.get(group)?.seats;
         let asked = |id: &SessionId| {
-            seats.get(id).and_then(|seat| Some((&seat.member, seat.member.subscriptions.get(topic)?)))
+            let member = &*seats.get(id)?.presence.member;
+            Some((member, member.subscriptions.get(topic)?))
         };
         asked(&session)
             .or_else(|| seats.keys().filter_map(asked).max_by_key(|(_, subscription)| subscription.version))
@@ -146,10 +319,10 @@ fn notify(group: &str, seats: &BTreeMap<SessionId, Seat>) {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    fn member(client_id: &str, tag: &str, version: i64) -> Member {
+    pub fn member(client_id: &str, tag: &str, version: i64) -> Member {
         Member {
             client_id: client_id.into(),
             address: ([127, 0, 0, 1], 1).into(),
@@ -177,6 +350,21 @@ mod tests {
         members.expire(start + EXPIRY);
         assert!(members.of("g").map(|member| &*member.client_id).eq(["alice"]));
         assert!(matches!(notices.try_recv(), Ok(Notice::MembersChanged { group }) if group == "g"));
+    }
+
+    #[test]
+    fn an_outsider_is_forgotten_once_silent_and_its_leaving_unseats_no_namesake() {
+        let (mut members, start) = (Members::default(), Instant::now());
+        let from = QueueName { group: "g", topic: "orders", queue: QueueId(0) };
+        members.join("g", 1, member("alice", "paid", 1), mpsc::channel(1).0, start + EXPIRY / 2);
+        assert!(members.vet("g", 2, &member("bob", "sent", 1), start).is_err());
+        assert!(members.note_pull(from, 2, start).is_err());
+        members.expire(start + EXPIRY);
+        assert_eq!(members.note_pull(from, 2, start), Ok(()));
+
+        assert!(members.vet("g", 3, &member("alice", "sent", 1), start).is_err());
+        members.leave("g", "alice");
+        assert_eq!((members.roll("g").present.len(), members.roll("g").refused.len()), (1, 0));
     }
 
     #[test]

@@ -82,8 +82,9 @@ pub(crate) fn serve(message: Message<'_>, store_host: SocketAddr, records: &mut 
 impl Session {
     pub async fn pull(&self, mut pull: Pull<'_>) -> Result<Pulled, Error> {
         let broker = &*self.broker;
-        let deadline = Instant::now() + pull.hold.min(MAX_HOLD);
-        let (filter, is_broadcast) = self.filter_for(&pull)?;
+        let now = Instant::now();
+        let deadline = now + pull.hold.min(MAX_HOLD);
+        let (filter, is_broadcast) = self.filter_for(&pull, now)?;
         filter.check(&broker.config)?;
         let (asked_from, mut may_hold) = (pull.offset, !pull.hold.is_zero());
         let (mut was_held, mut fruitless_reads) = (false, 0);
@@ -140,9 +141,10 @@ impl Session {
     }
 
     /// Also says whether the consumer is a broadcast one.
-    fn filter_for(&self, pull: &Pull<'_>) -> Result<(Filter, bool), Error> {
+    fn filter_for(&self, pull: &Pull<'_>, now: Instant) -> Result<(Filter, bool), Error> {
         let QueueName { group, topic, .. } = pull.from;
-        let members = self.broker.members.lock();
+        let mut members = self.broker.members.lock();
+        members.note_pull(pull.from, self.id, now.into_std())?;
         match (&pull.selection, members.subscription(group, self.id, topic)) {
             (Selection::Given(filter), found) => {
                 Ok((filter.clone(), found.is_some_and(|(member, _)| member.is_broadcast)))

@@ -44,7 +44,14 @@ impl Broker {
             }
         };
         let check = every(CHECK_INTERVAL, || self.offer_checks(Timestamp::now()));
-        tokio::join!(expire, expire_dead_letters, check, self.fire_as_due(), self.log_offsets_as_they_come());
+        tokio::join!(
+            expire,
+            expire_dead_letters,
+            check,
+            self.fire_as_due(),
+            self.log_offsets_as_they_come(),
+            self.keep_watch()
+        );
     }
 
     /// The wall clock is read afresh each time, so a step of it is followed within [`HORIZON`].

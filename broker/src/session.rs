@@ -8,7 +8,7 @@ use apogee_common::names;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 
-use crate::members::SessionId;
+use crate::members::{SessionId, is_strict};
 use crate::producers::Role;
 use crate::topics::{plain_topic, put_topic};
 use crate::{Broker, Error, Member, ProducerGroup, Reply, Sends};
@@ -86,8 +86,11 @@ impl Session {
             let (revision, mut outcome) = (turn.state().revision, Ok(()));
             for (group, member) in memberships {
                 let joined = self.admit(&group, &member).and_then(|()| {
-                    let (queues, retry_topic) =
-                        (broker.use_group(turn, &group)?.retry_queues, names::retry_topic(&group));
+                    let config = broker.use_group(turn, &group)?;
+                    if is_strict(&config.attributes) == Ok(true) {
+                        broker.members.lock().vet(&group, self.id, &member, Instant::now())?;
+                    }
+                    let (queues, retry_topic) = (config.retry_queues, names::retry_topic(&group));
                     if queues > 0 && !member.is_broadcast && !turn.state().topics.contains_key(&retry_topic) {
                         put_topic(turn, &retry_topic, plain_topic(queues))?;
                     }

@@ -4,6 +4,7 @@ mod bad_input;
 mod consuming;
 mod crashes;
 mod damage;
+mod doctor;
 mod filters;
 mod held;
 mod routes;

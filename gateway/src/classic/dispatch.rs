@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use apogee_broker::Session;
+use apogee_common::remoting::extensions::Diagnosis;
 use apogee_common::remoting::{Command, request, response};
 use futures_util::FutureExt;
 
@@ -79,6 +80,7 @@ async fn answer_rare(client: &Client, command: &Command) -> Answer {
         request::ALL_GROUPS => admin::all_groups(broker).await,
         request::GROUP_STATS => admin::group_stats(broker, header).await,
         request::GROUP_CONNECTIONS => admin::group_connections(broker, header),
+        request::DIAGNOSE => Ok(success().json(&Diagnosis { findings: broker.diagnose().await })),
         request::RESET_OFFSETS => admin::reset_offsets(broker, header).await,
 
         code => Err(Refusal::new(response::UNSUPPORTED, Command::unsupported(code).header.remark)),

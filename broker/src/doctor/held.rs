@@ -1,0 +1,236 @@
+//! Transactions, timers and dead letters that need an operator, and the quotas on them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use apogee_common::remoting::extensions::Finding;
+use apogee_common::{QueueKey, Timestamp, TopicId, names, properties};
+use apogee_store::{Held, Purpose, Rank, Shelf, ShelfRead, Stock, Store};
+
+use super::{Report, count, finding, shell_word, span};
+use crate::copy::{content, property};
+use crate::filter::shown;
+use crate::held::Reading;
+use crate::{Broker, Catalog, Config, transactions};
+
+const TIMER_PATIENCE: Duration = Duration::from_secs(5);
+/// A producer that has restarted says so within 30 seconds.
+const CHECK_PATIENCE: Duration = Duration::from_secs(120);
+const DEAD_LETTERS_ARE_NEW_FOR: Duration = Duration::from_hours(24);
+/// Of each purpose, in one diagnosis.
+const MAX_SHELVES_READ: usize = 1000;
+
+/// A shelf, by the first message on it that is a cause for concern.
+struct Sample {
+    purpose: Purpose,
+    /// Of the whole shelf.
+    count: u64,
+    owner: String,
+    /// When it became due; or for a dead letter, died.
+    since: Timestamp,
+    error: String,
+}
+
+/// `uptime` keeps what fell due while the broker was down from counting as late at once.
+pub(super) async fn check(broker: &Broker, now: Timestamp, uptime: Duration, report: &mut Report) {
+    // With one of the owner's shelves, to read its name from.
+    let mut quotas = BTreeMap::<Shelf, (Shelf, u64)>::new();
+    for purpose in [Purpose::Timer, Purpose::DeadLetter].into_iter().chain(transactions::PURPOSES) {
+        let mut stocks: Vec<_> = broker.store.sequencer().stocks(purpose).collect();
+        for (shelf, stock) in &stocks {
+            let shared = if transactions::PURPOSES.contains(&purpose) { Purpose::Pending } else { purpose };
+            quotas.entry(shelf.with(shared)).or_insert((*shelf, 0)).1 += stock.count;
+        }
+        let due_by = match purpose {
+            Purpose::Timer => now - TIMER_PATIENCE,
+            Purpose::Pending => now - CHECK_PATIENCE,
+            // Until then its last check may yet be answered.
+            Purpose::Parked => now,
+            _ => Timestamp(u64::MAX - 1),
+        };
+        stocks.retain(|(_, stock)| stock.earliest <= due_by.0);
+        if stocks.len() > MAX_SHELVES_READ {
+            report.incomplete(name_of(purpose), format!("Only {MAX_SHELVES_READ} owners were looked at."));
+        }
+        for (shelf, stock) in stocks.into_iter().take(MAX_SHELVES_READ) {
+            let sample = broker
+                .read_disk(move |store| Sample::read(store, (shelf, stock), purpose, due_by, now))
+                .await;
+            let sample = report.unless_failed(name_of(purpose), sample).flatten();
+            report.extend(sample.and_then(|sample| sample.check(now, uptime)));
+        }
+    }
+    let filling = quotas
+        .into_values()
+        .filter_map(|(shelf, count)| Some((shelf, Quota::filling(shelf.purpose()?, count, &broker.config)?)));
+    for (shelf, quota) in filling.take(MAX_SHELVES_READ) {
+        let first =
+            broker.read_disk(move |store| first_in(store, shelf, Rank::default()..Rank::at(u64::MAX))).await;
+        let first = report.unless_failed("quota-filling", first).flatten();
+        report.extend(first.map(|held| quota.finding(&owner(&held))));
+    }
+}
+
+fn name_of(purpose: Purpose) -> &'static str {
+    match purpose {
+        Purpose::Timer => "timers-late",
+        Purpose::DeadLetter => "dead-letters-new",
+        Purpose::Pending => "transactions-unchecked",
+        Purpose::Parked => "transactions-parked",
+        Purpose::LateCommit | Purpose::LateRollback => "transactions-conflict",
+    }
+}
+
+fn first_in(store: &Store<Catalog>, shelf: Shelf, ranks: Range<Rank>) -> Reading<Option<Held>> {
+    Ok(store.read_shelf(&ShelfRead { shelf, ranks, max_messages: 1, max_bytes: 0 })?.messages.pop())
+}
+
+fn owner(held: &Held) -> String {
+    let topic = content(&held.payload).topic;
+    match held.hold.shelf.purpose() {
+        Some(Purpose::Timer) => topic.into(),
+        Some(Purpose::DeadLetter) => topic.strip_prefix(names::DEAD_LETTER_PREFIX).unwrap_or(topic).into(),
+        _ => String::from_utf8_lossy(property(&held.payload, properties::PRODUCER_GROUP)).into(),
+    }
+}
+
+impl Sample {
+    fn read(
+        store: &Store<Catalog>,
+        (shelf, stock): (Shelf, Stock),
+        purpose: Purpose,
+        due_by: Timestamp,
+        now: Timestamp,
+    ) -> Reading<Option<Self>> {
+        let ranks = if purpose == Purpose::DeadLetter {
+            let queue = QueueKey { topic: TopicId(shelf.owner() as u32), ..QueueKey::default() };
+            Rank::at(store.offset_at(queue, now - DEAD_LETTERS_ARE_NEW_FOR)?.0)..Rank::at(u64::MAX)
+        } else {
+            Rank::default()..Rank::at(due_by.0 + 1)
+        };
+        Ok(first_in(store, shelf, ranks)?.map(|held| Self {
+            purpose,
+            count: stock.count,
+            owner: owner(&held),
+            // A dead letter's rank is an offset, and a timer can be sent with a time that has passed.
+            since: held.hold.since.max(Timestamp(held.hold.rank.due)),
+            error: String::from_utf8_lossy(property(&held.payload, properties::LAST_ERROR)).into(),
+        }))
+    }
+
+    fn check(&self, now: Timestamp, uptime: Duration) -> Option<Finding> {
+        let (owner, age) = (shell_word(&self.owner), now.since(self.since));
+        let (transactions, ago) = (count(self.count, "transaction"), span(age));
+        let list = |state| format!("`apogee transaction list --group {owner} --state {state}`");
+        let (problem, fix) = match self.purpose {
+            Purpose::Timer if age.min(uptime) < TIMER_PATIENCE => return None,
+            Purpose::Timer => (
+                format!(
+                    "A timer was due {ago} ago, and is not delivered yet. The topic has {}.",
+                    count(self.count, "timer")
+                ),
+                format!(
+                    "See that the disk takes writes and keeps up, and spread out timers that are due together. \
+                     `apogee timer list {owner}` shows them."
+                ),
+            ),
+            Purpose::DeadLetter => (
+                format!(
+                    "It has {}. The first of the last 24 hours died {ago} ago{}.",
+                    count(self.count, "dead letter"),
+                    if self.error.is_empty() {
+                        String::new()
+                    } else {
+                        format!(", of `{}`", shown(&self.error))
+                    }
+                ),
+                format!(
+                    "See them with `apogee dlq list {owner}`. Mend the cause and run `apogee dlq redrive {owner} \
+                     --all`, or `apogee dlq discard {owner} --all`."
+                ),
+            ),
+            Purpose::Pending if age.min(uptime) < CHECK_PATIENCE => return None,
+            Purpose::Pending => (
+                format!(
+                    "It has {transactions} pending. A check was due {ago} ago, and no producer has taken it."
+                ),
+                format!(
+                    "Start a producer of this group that answers checks, or settle those in {}.",
+                    list("pending")
+                ),
+            ),
+            Purpose::Parked => (
+                format!("It has {transactions} with no outcome after the last check."),
+                format!(
+                    "See {}, and run `apogee transaction commit ID` or `rollback ID` for each. Or mend the checker, \
+                     and run `apogee transaction recheck --group {owner} --parked`.",
+                    list("parked")
+                ),
+            ),
+            Purpose::LateCommit => (
+                format!(
+                    "It committed {transactions} after the rollback, so consumers lack what may have happened."
+                ),
+                format!(
+                    "See {}. `apogee transaction commit ID` publishes one, and `apogee transaction rollback ID` dismisses it.",
+                    list("late-commit")
+                ),
+            ),
+            Purpose::LateRollback => (
+                format!(
+                    "It rolled back {transactions} after the commit, so consumers have what may not have happened."
+                ),
+                format!(
+                    "See {}. Undo each one's effects, and dismiss it with `apogee transaction commit ID`.",
+                    list("late-rollback")
+                ),
+            ),
+        };
+        Some(finding(name_of(self.purpose), &self.owner, problem, fix))
+    }
+}
+
+struct Quota {
+    used: u64,
+    limit: u64,
+    what: &'static str,
+    setting: &'static str,
+    /// Lists an owner's.
+    command: &'static str,
+}
+
+impl Quota {
+    /// `None` under four fifths of the limit.
+    fn filling(purpose: Purpose, used: u64, config: &Config) -> Option<Self> {
+        let (limit, what, setting, command) = match purpose {
+            Purpose::Timer => (config.max_timers_per_topic, "timers", "--max-timers-per-topic", "timer list"),
+            Purpose::DeadLetter => (
+                config.max_dead_letters_per_group,
+                "dead letters",
+                "--max-dead-letters-per-group",
+                "dlq list",
+            ),
+            _ => (
+                config.max_transactions_per_group,
+                "unsettled transactions",
+                "--max-transactions-per-group",
+                "transaction list --group",
+            ),
+        };
+        (used >= limit - limit / 5).then_some(Self { used, limit, what, setting, command })
+    }
+
+    fn finding(&self, owner: &str) -> Finding {
+        let Self { used, limit, what, setting, command } = self;
+        finding(
+            "quota-filling",
+            owner,
+            format!("It has {used} of the {limit} {what} that it may have. Past that, no more are taken."),
+            format!(
+                "Settle some of `apogee {command} {}`, or restart the broker with a larger `{setting}`.",
+                shell_word(owner)
+            ),
+        )
+    }
+}

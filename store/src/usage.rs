@@ -1,0 +1,36 @@
+//! How much of the disk the log takes, for those who watch over it.
+
+use apogee_common::Timestamp;
+
+use crate::{Error, Options, State, Store, WriteError};
+
+#[derive(Clone, Debug, Default)]
+pub struct Usage {
+    /// The size of each retained segment, and the time of its newest message. The oldest comes first.
+    pub segments: Vec<(u64, Timestamp)>,
+    /// The size past which the oldest of them go.
+    pub cap: Option<u64>,
+    pub free_bytes: u64,
+    /// Why messages are refused, if they are.
+    pub refusal: Option<WriteError>,
+}
+
+impl<S: State> Store<S> {
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// It may wait for the disk.
+    pub fn usage(&self) -> Result<Usage, Error> {
+        let free_bytes = self.disk.free_bytes()?;
+        let sequencer = self.sequencer();
+        let log = &sequencer.core.ledger.log;
+        let closed = log.closed.iter().map(|segment| (segment.bytes, segment.last_time));
+        Ok(Usage {
+            segments: closed.chain([(sequencer.end() - log.open_base, log.last_time)]).collect(),
+            cap: self.options.max_bytes.map(|cap| cap.saturating_add(log.shelves.bytes())),
+            free_bytes,
+            refusal: sequencer.admit_messages().err(),
+        })
+    }
+}
