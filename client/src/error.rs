@@ -162,6 +162,15 @@ impl Error {
         Self::invalid(error)
     }
 
+    /// Explains the refusal of a request that RocketMQ's protocol lacks.
+    pub(crate) fn needing_apogee(mut self) -> Self {
+        if let Self::Refused { code: apogee_common::remoting::response::UNSUPPORTED, reason, .. } = &mut self
+        {
+            *reason = "this needs an Apogee broker; Apache RocketMQ has no such request".into();
+        }
+        self
+    }
+
     /// The response code, if a server refused.
     pub(crate) fn code(&self) -> Option<i32> {
         if let Self::Refused { code, .. } = self { Some(*code) } else { None }

@@ -27,7 +27,7 @@ mod retry_policy;
 mod topic_change;
 mod topics;
 
-use apogee_common::remoting::{Command, response};
+use apogee_common::remoting::Command;
 use futures_util::future::try_join_all;
 
 pub use self::diagnosis::{Finding, Report};
@@ -85,13 +85,7 @@ impl Admin {
 
     /// For a request that RocketMQ's protocol lacks.
     async fn ask_apogee(&self, address: &str, request: Command) -> Result<Reply> {
-        self.client.brokers.ask(address, request).await.map_err(|error| match error {
-            Error::Refused { address, code: code @ response::UNSUPPORTED, .. } => {
-                let reason = "this needs an Apogee broker; Apache RocketMQ has no such request".into();
-                Error::Refused { address, code, reason }
-            }
-            error => error,
-        })
+        self.client.brokers.ask(address, request).await.map_err(Error::needing_apogee)
     }
 }
 

@@ -52,7 +52,7 @@ impl Producer {
                     brokers.forget(&broker.name);
                     Ok(None)
                 }
-                reply => reply?.field::<u64>("cancelled").map(Some),
+                reply => reply.map_err(Error::needing_apogee)?.field::<u64>("cancelled").map(Some),
             }
         });
         let counts: Vec<_> = join_all(calls).await.into_iter().collect::<Result<_>>()?;
