@@ -6,9 +6,6 @@ use apogee_common::remoting::bodies::{RetryGrowth, RetryPolicyData, RetryPolicyK
 
 use crate::{Error, Result};
 
-/// RocketMQ's table of steps mirrors its delay levels, where the first retry takes the third.
-const UNUSED_STEPS: usize = 2;
-
 /// How long a broker keeps a failed message before each retry, unless the consumer says how long.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -32,8 +29,7 @@ impl RetryPolicy {
     pub(super) fn decode(data: &RetryPolicyData) -> Self {
         match (data.kind, &data.customized_retry_policy) {
             (RetryPolicyKind::Customized, Some(RetrySteps { next })) if !next.is_empty() => {
-                let used = &next[UNUSED_STEPS.min(next.len() - 1)..];
-                Self::Steps(used.iter().copied().map(Duration::from_millis).collect())
+                Self::Steps(next.iter().copied().map(Duration::from_millis).collect())
             }
             (RetryPolicyKind::Customized, _) => Self::Default,
             (RetryPolicyKind::Exponential, _) => {
@@ -49,10 +45,12 @@ impl RetryPolicy {
         let mut data = RetryPolicyData::default();
         match *self {
             Self::Default => {}
+            Self::Steps(ref steps) if steps.is_empty() => {
+                return Err(Error::invalid("a retry policy needs at least one delay"));
+            }
             Self::Steps(ref steps) => {
-                let first = steps.first().ok_or(Error::invalid("a retry policy needs at least one delay"))?;
-                let next = std::iter::repeat_n(first, UNUSED_STEPS).chain(steps).map(|step| millis(*step));
-                data.customized_retry_policy = Some(RetrySteps { next: next.collect::<Result<_>>()? });
+                let next = steps.iter().copied().map(millis).collect::<Result<_>>()?;
+                data.customized_retry_policy = Some(RetrySteps { next });
             }
             Self::Exponential { initial, max, multiplier } => {
                 if initial > max || !(1..=i64::MAX as u64).contains(&multiplier) {
@@ -74,20 +72,5 @@ fn millis(delay: Duration) -> Result<u64> {
         Ok(millis @ 1..) => Ok(millis as u64),
         Ok(_) => Err(Error::invalid(format_args!("a retry cannot wait {delay:?}; the least is 1ms"))),
         Err(_) => Err(Error::invalid(format_args!("a retry cannot wait {delay:?}; choose a shorter delay"))),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_first_step_goes_where_rocketmq_looks_for_it() {
-        let policy = RetryPolicy::Steps([1, 5].map(Duration::from_secs).into());
-        let mut data = policy.encode().unwrap();
-        assert_eq!(data.customized_retry_policy.as_ref().unwrap().next, [1000, 1000, 1000, 5000]);
-        assert_eq!(RetryPolicy::decode(&data), policy);
-        data.customized_retry_policy = Some(RetrySteps { next: vec![7, 8] });
-        assert_eq!(RetryPolicy::decode(&data), RetryPolicy::Steps(vec![Duration::from_millis(8)]));
     }
 }
