@@ -1,11 +1,15 @@
 //! What commands print: tables for people, JSON for scripts, and progress on a terminal.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
+
+/// The rows that [`Rows`] aligns with each other.
+const BLOCK_ROWS: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub struct Output {
@@ -35,6 +39,12 @@ pub fn line(text: impl Display) -> Result<()> {
     Ok(writeln!(io::stdout().lock(), "{text}").map_err(StdoutError)?)
 }
 
+/// [`line`] while `progress` is shown, which may be on the same terminal.
+pub fn line_under(progress: &ProgressBar, text: impl Display) -> Result<()> {
+    static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());
+    if *IS_TERMINAL { progress.suspend(|| line(text)) } else { line(text) }
+}
+
 /// Whether the command failed only because its output went to something like `head`, which has had enough.
 pub fn reader_left(error: &anyhow::Error) -> bool {
     error.downcast_ref::<StdoutError>().is_some_and(|error| error.0.kind() == io::ErrorKind::BrokenPipe)
@@ -47,6 +57,31 @@ pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = 
     let mut columns = tabwriter::TabWriter::new(Vec::new());
     columns.write_all(text.as_bytes()).expect("a vector takes any bytes");
     String::from_utf8_lossy(&columns.into_inner().expect("a vector takes any bytes")).into_owned()
+}
+
+/// A [`table`] of any length, printed a block at a time.
+pub struct Rows<const N: usize> {
+    heading: [&'static str; N],
+    has_begun: bool,
+    block: Vec<[String; N]>,
+    progress: ProgressBar,
+}
+
+impl<const N: usize> Rows<N> {
+    pub fn new(heading: [&'static str; N], progress: &ProgressBar) -> Self {
+        Self { heading, has_begun: false, block: Vec::new(), progress: progress.clone() }
+    }
+
+    pub fn push(&mut self, row: [String; N]) -> Result<()> {
+        self.block.push(row);
+        if self.block.len() < BLOCK_ROWS { Ok(()) } else { self.flush() }
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        let text = table(self.heading, self.block.drain(..));
+        let Some((_, rows)) = text.split_once('\n') else { return Ok(()) };
+        line_under(&self.progress, if std::mem::replace(&mut self.has_begun, true) { rows } else { &text })
+    }
 }
 
 /// Users' text with its control characters spelled out, so that it cannot steer a terminal or break a table.

@@ -30,6 +30,15 @@ pub struct Args {
     /// Take only this tag. Repeat it for several
     #[arg(short, long = "tag", value_name = "TAG")]
     tags: Vec<String>,
+    /// Take only messages whose properties meet this SQL92 condition, as in "region = 'eu' AND total > 100"
+    #[arg(long, value_name = "CONDITION", conflicts_with = "tags")]
+    sql: Option<String>,
+    /// Lock the group's queues, so that each stays in order when it moves between members
+    #[arg(long)]
+    orderly: bool,
+    /// Take every message, as every other member of the group does. Nothing is committed
+    #[arg(long, requires = "group")]
+    broadcast: bool,
     /// Where to begin, unless the group has a place: earliest, latest, a UTC time, or how long ago (15m)
     #[arg(long, value_name = "WHERE", default_value = "earliest", value_parser = values::parse_start)]
     from: Start,
@@ -66,6 +75,9 @@ async fn subscribe(args: &Args) -> Result<Consumer> {
     let client = args.cluster.connect().await?;
     let builder = client.consumer(&args.topic).start(args.from);
     let builder = args.group.iter().fold(builder, |builder, group| builder.group(group));
+    let builder = args.sql.iter().fold(builder, |builder, condition| builder.sql(condition));
+    let builder = if args.orderly { builder.ordered() } else { builder };
+    let builder = if args.broadcast { builder.broadcast() } else { builder };
     let consumer = args.tags.iter().fold(builder, |builder, tag| builder.tag(tag)).await?;
     match client.admin().topic(&args.topic).await {
         Err(Error::NoTopic { .. }) => eprintln!("Waiting for the topic `{}` to be created.", args.topic),

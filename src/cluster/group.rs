@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use apogee_client::Start;
-use apogee_client::admin::{Admin, Group, GroupChange};
+use apogee_client::admin::{Admin, Group, GroupChange, RetryPolicy};
+use apogee_client::{Error, Start};
+use apogee_common::names;
 use serde_json::{Value, json};
 
 use super::values::{self, QueueName};
-use super::{Cluster, working};
+use super::{Cluster, retry_policy, working};
 use crate::output::{Output, table};
 
 #[derive(clap::Args)]
@@ -41,8 +42,14 @@ enum Action {
     Show { group: String },
     /// Move a group's place in a topic, to read messages again or to skip them
     Reset(Reset),
-    /// Delete a group, with its offsets, retries and dead letters
-    Delete { group: String },
+    /// Delete a group, with its offsets and retries
+    Delete {
+        /// The group's name
+        group: String,
+        /// Delete its dead letters too. Without this, a group that has some is kept
+        #[arg(long)]
+        discard_dead_letters: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -55,7 +62,10 @@ struct Settings {
     /// How often a broker retries a failed message: 16 for a new group
     #[arg(long, value_name = "N")]
     max_retries: Option<u32>,
-    /// Set an attribute
+    /// How long each retry waits: default, 1s,5s,30s (the last repeats), 1s..10m (doubling) or 1s..10mx3
+    #[arg(long, value_name = "POLICY", value_parser = retry_policy::parse)]
+    retry_policy: Option<RetryPolicy>,
+    /// Set an attribute, as in strict.subscriptions=true to refuse a member that disagrees with the others
     #[arg(long, value_name = "NAME=VALUE", value_parser = values::parse_pair)]
     attribute: Vec<(String, String)>,
 }
@@ -64,6 +74,7 @@ impl Settings {
     fn apply(&self, change: GroupChange) -> GroupChange {
         let change = self.enabled.into_iter().fold(change, GroupChange::enabled);
         let change = self.max_retries.into_iter().fold(change, GroupChange::max_retries);
+        let change = self.retry_policy.iter().cloned().fold(change, GroupChange::retry_policy);
         self.attribute.iter().fold(change, |change, (name, value)| change.attribute(name, value))
     }
 }
@@ -92,8 +103,14 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         Action::List { all } => return list(&admin, all, output).await,
         Action::Show { group } => return show(&working(admin.group(&group)).await?, output),
         Action::Reset(args) => return reset(&admin, args, output).await,
-        Action::Delete { group } => {
-            working(admin.delete_group(&group)).await?;
+        Action::Delete { group, discard_dead_letters } => {
+            match working(admin.delete_group(&group)).await {
+                Err(Error::HasDeadLetters { .. }) if discard_dead_letters => {
+                    working(admin.delete_topic(&names::dead_letter_topic(&group))).await?;
+                    working(admin.delete_group(&group)).await?;
+                }
+                deleted => deleted?,
+            }
             return output.print(&json!({ "deleted": group }), || format!("Deleted the group {group}."));
         }
         Action::Create(settings) => {
@@ -128,6 +145,7 @@ fn show(group: &Group, output: Output) -> Result<()> {
             ("Group", group.name.clone()),
             ("Enabled", group.enabled.to_string()),
             ("Max retries", group.max_retries.to_string()),
+            ("Retry policy", retry_policy::text(&group.retry_policy)),
             ("Attributes", values::pairs(&group.attributes)),
             ("Members", group.members.len().to_string()),
             ("Lag", group.lag().to_string()),
@@ -170,7 +188,8 @@ async fn reset(admin: &Admin, args: Reset, output: Output) -> Result<()> {
 
 /// The topics that a group reads, without its retry topic while that has never had a message.
 fn topics_in_use(group: &Group) -> BTreeSet<&str> {
-    let used = group.progress.iter().filter(|place| place.end > 0 || !place.topic.starts_with("%RETRY%"));
+    let used =
+        group.progress.iter().filter(|place| place.end > 0 || !place.topic.starts_with(names::RETRY_PREFIX));
     used.map(|place| place.topic.as_str()).collect()
 }
 
@@ -191,6 +210,7 @@ fn to_json(group: &Group) -> Value {
         "group": group.name,
         "enabled": group.enabled,
         "max_retries": group.max_retries,
+        "retry_policy": retry_policy::text(&group.retry_policy),
         "attributes": group.attributes,
         "lag": group.lag(),
         "members": Value::from_iter(members),

@@ -51,7 +51,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     let mut print = |message: &StoredMessage| {
         let message = Printed::new(message);
         printed += 1;
-        output.print(&message, || format!("{}{}", if printed > 1 { "\n" } else { "" }, message.text()))
+        output.print(&message, || format!("{}{}", if printed > 1 { "\n" } else { "" }, message.text([])))
     };
     let (search, wanted) = match (args.key, args.id, args.queue) {
         (Some(key), ..) => (admin.messages_by_key(topic, &key), format!("the key {key:?}")),
@@ -94,6 +94,8 @@ pub struct Printed<'a> {
     properties: BTreeMap<&'a str, &'a str>,
     sent_at: String,
     stored_at: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body_error: Option<&'a str>,
     #[serde(flatten)]
     body: Body<'a>,
 }
@@ -121,13 +123,15 @@ impl<'a> Printed<'a> {
             properties: message.properties().collect(),
             sent_at: values::time(message.sent_at()),
             stored_at: values::time(message.stored_at()),
+            body_error: message.body_error(),
             body: str::from_utf8(body)
                 .map_or_else(|_| Body::Base64(BASE64_STANDARD.encode(body)), Body::Text),
         }
     }
 
-    fn text(&self) -> String {
-        values::details([
+    /// `more` goes before the body.
+    pub fn text<const N: usize>(&self, more: [(&str, String); N]) -> String {
+        let rows = [
             ("Id", self.id.into()),
             ("Offset id", self.offset_id.clone()),
             ("Queue", format!("{}/{}", self.broker, self.queue)),
@@ -136,10 +140,12 @@ impl<'a> Printed<'a> {
             ("Tag", self.tag.unwrap_or_default().into()),
             ("Keys", self.keys.join(" ")),
             ("Properties", values::pairs(&self.properties)),
-            match &self.body {
-                Body::Text(text) => ("Body", text.to_string()),
-                Body::Base64(text) => ("Base64", text.clone()),
-            },
-        ])
+            ("Unreadable", self.body_error.unwrap_or_default().into()),
+        ];
+        let body = match &self.body {
+            Body::Text(text) => ("Body", text.to_string()),
+            Body::Base64(text) => ("Base64", text.clone()),
+        };
+        values::details(rows.into_iter().chain(more).chain([body]))
     }
 }

@@ -1,10 +1,17 @@
-//! The commands that talk to a running cluster. They go through the SDK, so they work on Apache RocketMQ too.
+//! The commands that talk to a running cluster. They go through the SDK, so most work on Apache RocketMQ too.
 
 mod consume;
+mod dlq;
+mod doctor;
 mod group;
+mod held;
 mod message;
+mod retry_policy;
 mod send;
+mod settling;
+mod timer;
 mod topic;
+mod transaction;
 mod values;
 
 use std::time::Duration;
@@ -29,6 +36,14 @@ pub enum Command {
     Group(group::Args),
     /// Look messages up by key, id or offset
     Message(message::Args),
+    /// List or settle the transactions that are pending, parked or in conflict
+    Transaction(transaction::Args),
+    /// List or cancel the messages that wait for their time
+    Timer(timer::Args),
+    /// List, show, redrive, export or discard dead letters
+    Dlq(dlq::Args),
+    /// Say what is wrong in a cluster and how to fix it; exits 1 if anything is
+    Doctor(doctor::Args),
 }
 
 #[derive(clap::Args)]
@@ -61,6 +76,10 @@ pub fn run(command: Command, output: Output) -> Result<()> {
             Command::Topic(args) => topic::run(args, output).await,
             Command::Group(args) => group::run(args, output).await,
             Command::Message(args) => message::run(args, output).await,
+            Command::Transaction(args) => transaction::run(args, output).await,
+            Command::Timer(args) => timer::run(args, output).await,
+            Command::Dlq(args) => dlq::run(args, output).await,
+            Command::Doctor(args) => doctor::run(args, output).await,
         }
     });
     // A thread may be stuck on standard input or output, and must not hold up the exit.

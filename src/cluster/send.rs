@@ -2,10 +2,12 @@
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail};
-use apogee_client::{Message, Producer, Receipt};
+use apogee_client::{Message, Producer, Receipt, Verdict};
 use bytes::Bytes;
+use futures_util::future::Either;
 use futures_util::stream::{self, FuturesOrdered, LocalBoxStream};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use serde_json::json;
@@ -21,8 +23,10 @@ const READ_BYTES: usize = 256 << 10;
 const MAX_PENDING: usize = 16_384;
 /// Failures past this many are only counted.
 const MAX_FAILURES_SHOWN: u64 = 10;
+const DEFAULT_PRODUCER_GROUP: &str = "apogee-cli";
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("timer"))]
 pub struct Args {
     /// The topic. It is created if it does not exist
     topic: String,
@@ -38,15 +42,45 @@ pub struct Args {
     /// A property of each message
     #[arg(short, long = "property", value_name = "NAME=VALUE", value_parser = values::parse_pair)]
     properties: Vec<(String, String)>,
+    /// Deliver them after this long, as in 30s
+    #[arg(long, value_name = "DURATION", group = "timer", value_parser = humantime::parse_duration)]
+    delay: Option<Duration>,
+    /// Deliver them at this UTC time, as in 2026-01-31T09:30:00Z
+    #[arg(long, value_name = "TIME", group = "timer", value_parser = values::parse_utc)]
+    at: Option<SystemTime>,
+    /// Deliver them after one of the broker's delay levels: by default from 1 (1s) to 18 (2h)
+    #[arg(long, value_name = "N", group = "timer", value_parser = clap::value_parser!(u32).range(1..))]
+    delay_level: Option<u32>,
+    /// Send each as a half message, and then do this with it
+    #[arg(long, value_name = "OUTCOME")]
+    transaction: Option<Outcome>,
+    /// The producer group that the broker asks about a pending half message [default: apogee-cli]
+    #[arg(short, long, requires = "transaction")]
+    group: Option<String>,
     #[command(flatten)]
     cluster: Cluster,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Outcome {
+    /// Leave it to the producer group, or to `apogee transaction`
+    Pending,
+    /// Publish it
+    Commit,
+    /// Drop it
+    Rollback,
 }
 
 /// Bodies, each with its number among the arguments or the lines.
 type Bodies = LocalBoxStream<'static, Result<(u64, Bytes)>>;
 
 pub async fn run(mut args: Args, output: Output) -> Result<()> {
-    let producer = args.cluster.connect().await?.producer(&args.topic).await?;
+    let mut producer = args.cluster.connect().await?.producer(&args.topic);
+    if args.transaction.is_some() {
+        let group = args.group.as_deref().unwrap_or(DEFAULT_PRODUCER_GROUP);
+        producer = producer.checker(group, async |_| Verdict::Unknown);
+    }
+    let producer = producer.await?;
     let from_stdin = args.bodies.is_empty();
     let (unit, bodies) = if from_stdin {
         ("line", lines())
@@ -63,16 +97,17 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
     let (mut sent, mut failed, mut rows) = (0, 0, Vec::new());
     let last = send_all(&producer, &args, bodies, |number, outcome| {
         match outcome {
-            Ok(receipt) if output.json => print_json(&args.topic, &receipt).map(|()| sent += 1)?,
+            Ok(receipt) if output.json => print_json(&args, &receipt).map(|()| sent += 1)?,
             Ok(receipt) => {
                 sent += 1;
                 progress.iter().for_each(|progress| progress.inc(1));
                 if !from_stdin {
-                    rows.push([
-                        receipt.id().into(),
-                        receipt.queue().to_string(),
-                        receipt.offset().to_string(),
-                    ]);
+                    let last = match args.last_column() {
+                        Column::Offset => receipt.offset().to_string(),
+                        Column::OffsetId => receipt.offset_id().into(),
+                        Column::RecallHandle => receipt.recall_handle().unwrap_or("-").into(),
+                    };
+                    rows.push([receipt.id().into(), receipt.queue().to_string(), last]);
                 }
             }
             Err(error) => {
@@ -87,11 +122,16 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
     let last = last.await;
     drop(progress);
     if !rows.is_empty() {
+        let last = match args.last_column() {
+            Column::Offset => "OFFSET",
+            Column::OffsetId => "OFFSET ID",
+            Column::RecallHandle => "RECALL HANDLE",
+        };
         // A reader that has left must not hide a failed send.
-        output::line(output::table(["ID", "QUEUE", "OFFSET"], rows))
+        output::line(output::table(["ID", "QUEUE", last], rows))
             .or_else(|e| (failed > 0).then_some(()).ok_or(e))?;
     }
-    let summary = format!("{} to {}", values::messages(sent), args.topic);
+    let summary = format!("{} to {}", values::count(sent, "message"), args.topic);
     let last = last.with_context(|| format!("stopped after sending {summary}"))?;
     if failed > 0 {
         bail!("{failed} failed; sent {summary}, and nothing after {unit} {last}");
@@ -108,6 +148,8 @@ async fn send_all(
     mut report: impl FnMut(u64, apogee_client::Result<Receipt>) -> Result<()>,
 ) -> Result<u64> {
     let (mut pending, mut is_reading, mut last) = (FuturesOrdered::new(), true, Ok(0));
+    // A transaction takes its place at its commit, so only one at a time keeps a key's order.
+    let max_pending = if args.transaction.is_some() { 1 } else { MAX_PENDING };
     loop {
         let next = async {
             producer.ready().await;
@@ -119,10 +161,14 @@ async fn send_all(
                 is_reading &= Result::is_ok(&outcome);
                 report(number, outcome)?;
             }
-            body = next, if is_reading && pending.len() < MAX_PENDING => match body {
+            body = next, if is_reading && pending.len() < max_pending => match body {
                 Some(Ok((number, body))) => {
                     last = Ok(number);
-                    pending.push_back(producer.send(args.message(body)).map(move |outcome| (number, outcome)));
+                    let sending = match args.transaction {
+                        Some(outcome) => Either::Left(transact(producer, args.message(body), outcome)),
+                        None => Either::Right(producer.send(args.message(body))),
+                    };
+                    pending.push_back(sending.map(move |outcome| (number, outcome)));
                 }
                 Some(Err(error)) => (is_reading, last) = (false, Err(error)),
                 None => is_reading = false,
@@ -132,22 +178,55 @@ async fn send_all(
     }
 }
 
+async fn transact(producer: &Producer, message: Message, outcome: Outcome) -> apogee_client::Result<Receipt> {
+    let transaction = producer.transaction(message).await?;
+    let receipt = transaction.receipt().clone();
+    match outcome {
+        Outcome::Pending => drop(transaction),
+        Outcome::Commit => transaction.commit().await?,
+        Outcome::Rollback => transaction.rollback().await?,
+    }
+    Ok(receipt)
+}
+
+/// A timer or a half message gets its offset only later, so something else names it.
+#[derive(PartialEq)]
+enum Column {
+    Offset,
+    OffsetId,
+    RecallHandle,
+}
+
 impl Args {
+    fn last_column(&self) -> Column {
+        if self.transaction.is_some() {
+            Column::OffsetId
+        } else if self.delay.is_some() || self.at.is_some() || self.delay_level.is_some() {
+            Column::RecallHandle
+        } else {
+            Column::Offset
+        }
+    }
+
     fn message(&self, body: Bytes) -> Message {
         let message = self.tag.iter().fold(Message::new(body), Message::tag);
         let message = self.keys.iter().fold(message, Message::key);
+        let message = self.delay.into_iter().fold(message, Message::delay);
+        let message = self.at.into_iter().fold(message, Message::deliver_at);
+        let message = self.delay_level.into_iter().fold(message, Message::delay_level);
         self.properties.iter().fold(message, |message, (name, value)| message.property(name, value))
     }
 }
 
-fn print_json(topic: &str, receipt: &Receipt) -> Result<()> {
+fn print_json(args: &Args, receipt: &Receipt) -> Result<()> {
     let line = json!({
         "id": receipt.id(),
         "offset_id": receipt.offset_id(),
-        "topic": topic,
+        "topic": args.topic,
         "broker": receipt.queue().broker(),
         "queue": receipt.queue().id(),
-        "offset": receipt.offset(),
+        "offset": (args.last_column() == Column::Offset).then(|| receipt.offset()),
+        "recall_handle": receipt.recall_handle(),
     });
     // Flattened to text: with input left unsent, a closed pipe is a failure here.
     output::line(line).map_err(|error| anyhow!("{error}"))

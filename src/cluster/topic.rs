@@ -52,7 +52,7 @@ struct Settings {
     /// Whether producers may send to it
     #[arg(long, value_name = "BOOL")]
     writable: Option<bool>,
-    /// Set an attribute, as in message.type=FIFO
+    /// Set an attribute, as in message.type=FIFO, or deduplicate=true to store a repeated send once
     #[arg(long, value_name = "NAME=VALUE", value_parser = values::parse_pair)]
     attribute: Vec<(String, String)>,
     /// Only on this broker. Repeat it for several

@@ -17,6 +17,11 @@ pub fn parse_time(text: &str) -> Result<SystemTime, String> {
         .ok_or_else(|| "write a time in UTC, as in 2026-01-31T09:30:00Z, or how long ago, as in 15m".into())
 }
 
+/// For a time to come, where `15m` must not be taken for 15 minutes ago.
+pub fn parse_utc(text: &str) -> Result<SystemTime, &'static str> {
+    humantime::parse_rfc3339_weak(text).map_err(|_| "write a time in UTC, as in 2026-01-31T09:30:00Z")
+}
+
 pub fn parse_start(text: &str) -> Result<Start, String> {
     match text {
         "earliest" => Ok(Start::Earliest),
@@ -72,13 +77,19 @@ pub fn pairs(pairs: &BTreeMap<impl AsRef<str>, impl AsRef<str>>) -> String {
 }
 
 /// A name and a value on each line, leaving out the values that are empty.
-pub fn details<const N: usize>(rows: [(&str, String); N]) -> String {
+pub fn details<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
+    let rows: Vec<_> = rows.into_iter().collect();
     let width = rows.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
     let rows = rows.iter().filter(|(_, value)| !value.is_empty());
     rows.map(|(name, value)| format!("{name:width$}  {}", printable(value))).collect::<Vec<_>>().join("\n")
 }
 
 /// "1 message", "2 messages".
-pub fn messages(count: u64) -> String {
-    format!("{count} message{}", if count == 1 { "" } else { "s" })
+pub fn count(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A table's cell is never empty, so that its columns can be counted.
+pub fn or_dash(cell: String) -> String {
+    if cell.is_empty() { "-".into() } else { cell }
 }

@@ -1,9 +1,16 @@
 //! The client commands of the real binary. Set `APOGEE_TEST_NAMESERVER` to run `portable` on another cluster.
 
+mod attributes;
+mod dead_letters;
 mod faults;
 mod portable;
 #[path = "../support/mod.rs"]
 mod support;
+mod timers;
+mod transactions;
+#[allow(dead_code, reason = "the server's tests use the rest")]
+#[path = "../server/wire.rs"]
+mod wire;
 
 use std::fs::{self, File};
 use std::process::{Child, Stdio};
@@ -11,7 +18,7 @@ use std::process::{Child, Stdio};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{apogee, wait_for};
+use crate::support::{Server, apogee, wait_for, wait_until};
 
 /// A command that is running, with its streams in files. Dropping it kills it.
 struct Running {
@@ -25,7 +32,7 @@ struct Finished {
     stderr: String,
 }
 
-/// Runs commands, given as words between spaces, against one cluster.
+/// Runs commands, given as words between spaces, against one cluster. A `~` is a space within a word.
 #[derive(Clone, Copy)]
 struct Shell<'a>(&'a str);
 
@@ -34,11 +41,13 @@ impl Shell<'_> {
         let home = tempfile::tempdir().unwrap();
         let file = |name| File::create(home.path().join(name)).unwrap();
         fs::write(home.path().join("stdin"), input).unwrap();
-        let child = (apogee().args(command.split(' ')).env("NAMESRV_ADDR", self.0))
-            .stdin(File::open(home.path().join("stdin")).unwrap())
-            .stdout(stdout.unwrap_or(file("stdout").into()))
-            .stderr(file("stderr"))
-            .spawn();
+        let child = (apogee()
+            .args(command.split(' ').map(|word| word.replace('~', " ")))
+            .env("NAMESRV_ADDR", self.0))
+        .stdin(File::open(home.path().join("stdin")).unwrap())
+        .stdout(stdout.unwrap_or(file("stdout").into()))
+        .stderr(file("stderr"))
+        .spawn();
         Running { child: child.unwrap(), home }
     }
 
@@ -60,10 +69,37 @@ impl Shell<'_> {
             .collect()
     }
 
+    /// One member of each line that the command prints with `--json`.
+    #[track_caller]
+    fn column(self, command: &str, name: &str) -> Vec<String> {
+        self.json(command).iter().map(|line| text(line, name).into()).collect()
+    }
+
     #[track_caller]
     fn fails(self, command: &str, saying: &str) {
         self.pipe(b"", command).failed(saying);
     }
+}
+
+#[track_caller]
+fn text<'a>(line: &'a Value, name: &str) -> &'a str {
+    line[name].as_str().unwrap_or_else(|| panic!("no `{name}` in {line}"))
+}
+
+/// Whether `text` has a line with exactly these words.
+fn has_row(text: &str, words: &str) -> bool {
+    text.lines().any(|line| line.split_whitespace().eq(words.split(' ')))
+}
+
+/// `broker-b`, once `server`'s nameserver lists it.
+fn second_broker(server: &Server) -> Server {
+    let second = Server::start_broker("broker-b", server.nameserver(), &[]);
+    let shell = Shell(server.nameserver());
+    wait_until("broker-b to register", || {
+        shell.pipe(b"", "topic create orders --broker broker-b").code == Some(0)
+    });
+    shell.text("topic create orders");
+    second
 }
 
 impl Running {

@@ -5,16 +5,11 @@ use std::process::Stdio;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::Shell;
 use crate::support::{Cluster, signal, unique, wait_until};
+use crate::{Shell, has_row};
 
 fn setup() -> (Cluster, String, String) {
     (Cluster::start(), unique("orders"), unique("billing"))
-}
-
-/// Whether `text` has a line with exactly these words.
-fn has_row(text: &str, words: &str) -> bool {
-    text.lines().any(|line| line.split_whitespace().eq(words.split(' ')))
 }
 
 #[test]
@@ -154,6 +149,37 @@ fn groups_are_managed() {
     assert!(shell.json("group list")[0].as_array().unwrap().contains(updated));
     shell.text(&format!("group delete {group}"));
     shell.fails(&format!("group show {group}"), "does not exist");
+}
+
+#[test]
+fn a_groups_retry_policy_is_kept_until_it_is_changed() {
+    let (cluster, _, group) = setup();
+    let shell = Shell(cluster.nameserver());
+    let policy = |change: &str| shell.column(&format!("group {change}"), "retry_policy").concat();
+    assert_eq!(policy(&format!("create {group} --retry-policy 100ms,90s")), "100ms,1m30s");
+    assert_eq!(policy(&format!("update {group} --max-retries 2")), "100ms,1m30s");
+    assert_eq!(policy(&format!("update {group} --retry-policy 1s..10m")), "1s..10mx2");
+    assert!(has_row(&shell.text(&format!("group show {group}")), "Retry policy 1s..10mx2"));
+    shell.fails(&format!("group update {group} --retry-policy 1h..1s"), "must not exceed its longest");
+    shell.fails(&format!("group update {group} --retry-policy often"), "as in 1s,5s,30s");
+    assert_eq!(policy(&format!("update {group} --retry-policy default")), "default");
+}
+
+#[test]
+fn an_orderly_group_keeps_its_place_and_a_broadcast_one_does_not() {
+    let (cluster, topic, group) = setup();
+    let shell = Shell(cluster.nameserver());
+    shell.text(&format!("send {topic} a b c --key k"));
+    let orderly = format!("consume {topic} --group {group} --orderly");
+    assert_eq!(shell.text(&format!("{orderly} --count 2")), "a\nb\n");
+    assert_eq!(shell.text(&format!("{orderly} --count 1")), "c\n");
+
+    let broadcast = format!("consume {topic} --group {group}-all --broadcast --count 3");
+    for member in [(); 2].map(|()| shell.start(&broadcast, b"", None)) {
+        assert_eq!(member.finish().text(), "a\nb\nc\n");
+    }
+    assert_eq!(shell.text(&broadcast), "a\nb\nc\n");
+    shell.fails(&format!("consume {topic} --broadcast"), "--group");
 }
 
 #[test]

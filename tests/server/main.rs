@@ -6,7 +6,6 @@ mod crashes;
 mod damage;
 mod doctor;
 mod filters;
-mod held;
 mod routes;
 mod sending;
 mod starting;

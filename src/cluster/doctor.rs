@@ -1,0 +1,71 @@
+//! `apogee doctor`.
+
+use anyhow::{Result, ensure};
+use apogee_client::Error;
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Cluster, spinner, values};
+use crate::output::{self, Output, printable};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    cluster: Cluster,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: String,
+    subject: String,
+    problem: String,
+    fix: String,
+    brokers: Vec<String>,
+}
+
+pub async fn run(args: Args, output: Output) -> Result<()> {
+    let (brokers, findings) = examine(&args.cluster.nameserver).await?;
+    let value = json!({ "healthy": findings.is_empty(), "brokers": brokers, "findings": findings });
+    let printed = output.print(&value, || match &findings[..] {
+        [] => format!("All is well. Examined {}.", printable(&brokers.join(", "))),
+        findings => findings.iter().map(text).collect::<Vec<_>>().join("\n\n"),
+    });
+    // A reader that has left must not turn the verdict around.
+    if !printed.as_ref().is_err_and(output::reader_left) {
+        printed?;
+    }
+    ensure!(findings.is_empty(), "found {}", values::count(findings.len() as u64, "problem"));
+    Ok(())
+}
+
+async fn examine(nameservers: &str) -> Result<(Vec<String>, Vec<Finding>)> {
+    let _spinner = spinner("{spinner} examining the cluster, {elapsed}");
+    let report = match apogee_client::connect(nameservers).await {
+        Ok(client) => client.admin().diagnose().await,
+        Err(Error::NoNameserver { reasons, .. }) => {
+            let finding = Finding {
+                check: "nameserver-unreachable".into(),
+                subject: nameservers.into(),
+                problem: reasons,
+                fix: "Check the address, or start one with `apogee serve`.".into(),
+                brokers: Vec::new(),
+            };
+            return Ok((Vec::new(), vec![finding]));
+        }
+        Err(error) => return Err(error.into()),
+    };
+    let findings = report.findings.into_iter().map(|found| Finding {
+        check: found.check,
+        subject: found.subject,
+        problem: found.problem,
+        fix: found.fix,
+        brokers: found.brokers,
+    });
+    Ok((report.brokers, findings.collect()))
+}
+
+fn text(Finding { check, subject, problem, fix, brokers }: &Finding) -> String {
+    let on = if brokers.is_empty() { String::new() } else { format!(" (on {})", brokers.join(", ")) };
+    let lines = [format!("{check}: {subject}{on}"), format!("  {problem}"), format!("  Fix: {fix}")];
+    lines.map(|line| printable(&line)).join("\n")
+}
