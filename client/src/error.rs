@@ -111,7 +111,7 @@ pub enum Error {
         reason: String,
     },
     /// A timer cannot be recalled: it is due or delivered, or the broker does not know it.
-    #[error("it is too late to recall the timer, so expect its delivery: {reason}")]
+    #[error("{reason}; the timer is due or delivered, or unknown to the broker")]
     #[non_exhaustive]
     TooLate {
         /// The broker's words.

@@ -3,27 +3,16 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use apogee_client::{Client, Error, Message};
+use apogee_client::{Error, Message};
 use futures_util::FutureExt;
 use futures_util::future::{join_all, try_join_all};
 use rustix::process::Signal;
 
 use crate::support::{Server, eventually, vacant_address};
-use crate::{connect, next, numbered, send_all, take, take_numbered, text};
-
-/// A nameserver and two brokers, with `orders` on both.
-async fn two_brokers() -> (Client, [Server; 3]) {
-    let nameserver = Server::start_nameserver(&[]);
-    let [a, b] =
-        ["broker-a", "broker-b"].map(|name| Server::start_broker(name, nameserver.nameserver(), &[]));
-    let client = apogee_client::connect(nameserver.nameserver()).request_timeout(Duration::from_secs(2));
-    let client = client.await.unwrap();
-    eventually("both brokers to register", async || {
-        client.admin().create_topic("orders").queues(2).broker("broker-a").broker("broker-b").await.is_ok()
-    })
-    .await;
-    (client, [nameserver, a, b])
-}
+use crate::{
+    connect, impatient, next, numbered, one_queue, published, send_all, take, take_numbered, text,
+    two_brokers,
+};
 
 #[tokio::test]
 async fn connecting_fails_with_each_address_that_was_tried() {
@@ -79,7 +68,7 @@ async fn a_producer_and_a_consumer_ride_out_restarts() {
 
 #[tokio::test]
 async fn sends_move_to_the_broker_that_is_left_and_nothing_confirmed_is_lost() {
-    let (client, [_nameserver, _a, mut b]) = two_brokers().await;
+    let (client, [_nameserver, _a, mut b]) = two_brokers(&[]).await;
     let producer = client.producer("orders").await.unwrap();
     let before = send_all(&producer, numbered(0..40)).await;
     assert_eq!(BTreeSet::from_iter(before.iter().map(|receipt| receipt.queue())).len(), 4);
@@ -97,7 +86,7 @@ async fn sends_move_to_the_broker_that_is_left_and_nothing_confirmed_is_lost() {
 
 #[tokio::test]
 async fn sends_without_a_key_go_around_a_broker_that_hangs() {
-    let (client, [_nameserver, _a, b]) = two_brokers().await;
+    let (client, [_nameserver, _a, b]) = two_brokers(&[]).await;
     let producer = client.producer("orders").await.unwrap();
     b.signal(Signal::STOP);
     for _ in 0..8 {
@@ -139,6 +128,28 @@ async fn sends_to_a_broker_that_stays_down_time_out_with_the_cause() {
             "{error}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_topic_that_deduplicates_stores_a_retried_send_once_and_its_receipt_names_that_copy() {
+    let server = Server::serve(&["--deduplicate-sends", "true"]);
+    let client = one_queue(impatient(server.nameserver()).await, "orders").await;
+    let [producer, other] =
+        [client.producer("orders").await.unwrap(), client.producer("orders").await.unwrap()];
+    producer.send("connected").await.unwrap();
+    server.signal(Signal::STOP);
+    // The retry of "1" shares its batch with "3", while the broker has put "2" between them.
+    let mut sends = Vec::new();
+    for (sender, body) in [(&producer, "1"), (&other, "2"), (&producer, "3")] {
+        sends.push(sender.send(Message::new(body).key("k")));
+        tokio::task::yield_now().await;
+    }
+    // A timer is not retried, so it fails when the first tries do.
+    producer.send(Message::new("probe").delay_level(18)).await.unwrap_err();
+    server.signal(Signal::CONT);
+    let offsets: Vec<_> = try_join_all(sends).await.unwrap().iter().map(|receipt| receipt.offset()).collect();
+    assert_eq!(offsets, [1, 2, 3]);
+    assert_eq!(published(&client, "orders").await, ["connected", "1", "2", "3"]);
 }
 
 #[tokio::test]

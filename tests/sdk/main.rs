@@ -2,18 +2,52 @@
 
 mod faults;
 mod portable;
+mod requests;
 #[path = "../support/mod.rs"]
 mod support;
+mod timers;
+mod transactions;
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use apogee_client::{Client, Consumer, Delivery, Message, Producer, Receipt};
 use futures_util::future::try_join_all;
 
-use crate::support::{PATIENCE, eventually};
+use crate::support::{PATIENCE, Server, eventually};
 
 async fn connect(nameservers: &str) -> Client {
     apogee_client::connect(nameservers).await.unwrap()
+}
+
+/// A client that soon gives up on a server that hangs.
+async fn impatient(nameservers: &str) -> Client {
+    apogee_client::connect(nameservers).request_timeout(Duration::from_secs(2)).await.unwrap()
+}
+
+/// A nameserver and two brokers, with `orders` on both.
+async fn two_brokers(args: &[&str]) -> (Client, [Server; 3]) {
+    let nameserver = Server::start_nameserver(&[]);
+    let [a, b] =
+        ["broker-a", "broker-b"].map(|name| Server::start_broker(name, nameserver.nameserver(), args));
+    let client = impatient(nameserver.nameserver()).await;
+    eventually("both brokers to register", async || {
+        client.admin().create_topic("orders").queues(2).broker("broker-a").broker("broker-b").await.is_ok()
+    })
+    .await;
+    (client, [nameserver, a, b])
+}
+
+/// Creates `topic` with one queue, so that its messages have one order.
+async fn one_queue(client: Client, topic: &str) -> Client {
+    client.admin().create_topic(topic).queues(1).await.unwrap();
+    client
+}
+
+/// The bodies of all that a topic with one queue holds by now.
+async fn published(client: &Client, topic: &str) -> Vec<String> {
+    let end = client.producer(topic).await.unwrap().send("the end").await.unwrap().offset();
+    take(&mut client.consumer(topic).await.unwrap(), end as usize).await
 }
 
 /// Sends all at once.

@@ -96,6 +96,10 @@ impl Delivery {
         self.fail(Failure::dead_letter(error))
     }
 
+    pub(super) fn reader(&self) -> &Reader {
+        &self.unacked.as_ref().expect("a delivery has its message until it ends").reader
+    }
+
     async fn fail(self, failure: Failure) -> Result<()> {
         let unacked = self.end()?;
         let closing = unacked.reader.subscription.stop.clone();

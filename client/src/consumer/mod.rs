@@ -12,6 +12,7 @@ mod member;
 mod policy;
 mod progress;
 mod reader;
+mod reply;
 mod subscription;
 mod worker;
 

@@ -25,6 +25,7 @@ use apogee_common::names;
 use tokio::sync::{OnceCell, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+pub(crate) use self::batch::send_request;
 use self::batch::{Outgoing, Purpose};
 use self::brokers::Brokers;
 use self::checks::Checker;
@@ -231,8 +232,9 @@ impl Receipt {
         self.offset
     }
 
-    /// For a timer that is still to come: what [`Producer::recall`] takes. It is plain text, to store as long
-    /// as the timer waits.
+    /// For a timer: what [`Producer::recall`] takes. It is plain text, to store as long as the timer waits.
+    ///
+    /// Apache RocketMQ gives none for a delay level, or for a time that is past.
     pub fn recall_handle(&self) -> Option<&str> {
         self.recall_handle.as_deref()
     }

@@ -22,7 +22,7 @@ use crate::{Error, Message, Result, pool};
 impl Producer {
     /// Sends a message, and waits for a consumer to reply to it, from Rust or with Java's `createReplyMessage`.
     ///
-    /// The request is stored like any message. The reply is not, and reaches this producer only while it waits.
+    /// The request is stored like any message, but the reply reaches this producer only while it waits.
     pub fn request(&self, message: impl Into<Message>) -> Request {
         Request { producer: self.clone(), message: message.into(), timeout: self.0.brokers.timeout }
     }
