@@ -48,3 +48,16 @@ fn a_topic_with_deduplicate_stores_a_repeated_send_once() {
     shell.text("topic update orders --attribute deduplicate=false");
     assert_eq!(send_twice("two"), 3);
 }
+
+#[test]
+fn a_strict_group_refuses_a_member_that_disagrees() {
+    let server = Server::serve(&[]);
+    let shell = Shell(server.nameserver());
+    shell.text("group create billing --attribute strict.subscriptions=true");
+    shell.text("send orders first --tag paid");
+    let member = shell.start("consume orders --group billing --tag paid", b"", None);
+    wait_until("the line", || member.read("stdout") == "first\n");
+    let newcomer = shell.start("consume orders --group billing --tag shipped", b"", None);
+    wait_until("the refusal", || newcomer.read("stderr").contains("(code 16)"));
+    assert_eq!(shell.json("group show billing")[0]["members"].as_array().unwrap().len(), 1);
+}

@@ -2,6 +2,7 @@
 
 mod attributes;
 mod dead_letters;
+mod doctor;
 mod faults;
 mod portable;
 #[path = "../support/mod.rs"]
