@@ -1,8 +1,9 @@
 """Puts the same load on Apogee and on Apache RocketMQ, in turn, and prints a table of the results.
 
-A whole run takes about 14 minutes, 10 GB of memory and 40 GB of disk. Run nothing else meanwhile.
+A whole run takes about 20 minutes, 10 GB of memory and 40 GB of disk. Run nothing else meanwhile.
 It needs Linux, and for RocketMQ, Java 17 and Maven. APOGEE_BIN names a binary to use in place of
 a fresh release build. The exit status is 1 if a row could not be measured.
+The rows `timers` and `burst` leave out rocketmq-sync.
 """
 
 import argparse
@@ -24,8 +25,8 @@ import rocketmq
 import servers
 from load import Load
 from machine import GB
-from rows import APOGEE_ONLY, ROWS, Plan, Series, Trial
-from servers import APOGEE, SERVERS
+from rows import APOGEE_ONLY, BURST_ROUNDS, NOT_WITH_SYNC_FLUSH, ROWS, Plan, Series, Trial
+from servers import APOGEE, ROCKETMQ_SYNC, SERVERS
 from table import Table
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -52,10 +53,14 @@ def _arguments() -> argparse.Namespace:
     option("--warm-seconds", type=float, default=90, help="the cap on warming RocketMQ's sends")
     option("--backlog-gb", type=float, default=1, help="the bodies that a round of pulls reads")
     option("--stored-gb", type=float, nargs=2, default=[2, 20], help="the bodies kept at a restart")
+    option("--burst-timers", type=int, default=1_000_000, help="the timers that are due at once")
+    option("--burst-seconds", type=float, default=30, help="the cap on waiting for them")
+    option("--pending-timers", type=int, default=10_000_000, help="the timers kept at a restart")
     option("--heap", default="8g", help="the heap of RocketMQ's broker")
     option("--directory", type=Path, default=ROOT / "target/bench", help="for data and results")
     arguments = parser.parse_args()
     sizes = [arguments.backlog_gb, *arguments.stored_gb]
+    sizes += [arguments.burst_timers, arguments.burst_seconds, arguments.pending_timers]
     if min(arguments.rounds, arguments.seconds, arguments.warm_seconds, *sizes) <= 0:
         parser.error("counts, times and sizes must be more than 0")
     arguments.stored_gb.sort()
@@ -74,11 +79,16 @@ def _check_space(directory: Path, plan: Plan, rows: list[str], names: list[str])
     """Allows for the largest store: Apogee's at 1 GB/s, or RocketMQ's at a tenth of that."""
     row_seconds = plan.rounds * plan.seconds + 1
     stores = [1.5 * plan.backlog_gb + row_seconds]
+    # A timer is stored twice, and each copy of a 1 KiB body takes under 1,500 bytes.
+    burst = 2 * 1500 * plan.burst_timers / GB if "burst" in rows else 0
     if APOGEE in names:
+        stores += [BURST_ROUNDS * burst]
+        stores += [2 * row_seconds] if "transactions" in rows else []
+        stores += [500 * plan.pending_timers / GB + plan.rounds] if "pending" in rows else []
         stores += [2 * row_seconds] if "queues" in rows else []
         stores += [1.5 * plan.stored_gb[1] + plan.rounds] if "restart" in rows else []
     if names != [APOGEE]:
-        stores += [1.5 * plan.backlog_gb + (plan.warm_seconds + 3 * row_seconds) / 10]
+        stores += [1.5 * plan.backlog_gb + (plan.warm_seconds + 6 * row_seconds) / 10 + burst]
     needed, free = max(stores) + 5, shutil.disk_usage(directory).free / GB
     if free < needed:
         sys.exit(f"This needs {needed:.0f} GB in {directory}, which has {free:.0f} GB free.")
@@ -99,7 +109,8 @@ def _starts(name: str, rows: list[str]) -> list[list[str]]:
     """The rows for each start of a server: Apogee fills disks fast, and a JVM warms slowly."""
     if name == APOGEE:
         return [[row] for row in rows]
-    shared = [row for row in rows if row not in APOGEE_ONLY]
+    left_out = APOGEE_ONLY | (NOT_WITH_SYNC_FLUSH if name == ROCKETMQ_SYNC else set())
+    shared = [row for row in rows if row not in left_out]
     return [shared] if shared else []
 
 

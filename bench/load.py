@@ -26,6 +26,20 @@ class Round:
     """All that `apogee bench --json` printed."""
 
 
+def _burst(burst: dict[str, Any], loaded: int) -> dict[str, float]:
+    other = burst["other_topic"]
+    latency = other["latency_us"]
+    figures = {
+        "in_queues": burst["in_queues"],
+        "drained_s" if burst["in_queues"] >= loaded else "gave_up_s": burst["seconds"],
+        "early": burst["early"] + other.get("early", 0),
+        "repeated": other.get("repeated", 0),
+        "others_due": other["due"],
+        "others_missing": max(0, other["due"] - other["messages"]),
+    }
+    return figures | ({"others_max_ms": latency["max"] / 1e3} if latency else {})
+
+
 @dataclass
 class Load:
     binary: Path
@@ -51,16 +65,18 @@ class Load:
         report, peak_mb = self._watch(arguments)
         own = resource.getrusage(resource.RUSAGE_CHILDREN)
         figures = {"peak_mb": peak_mb}
-        if flow := report.get("delivered") or report.get("pulled") or report.get("sent"):
+        parts = (report.get(part) for part in ("delivered", "pulled", "committed", "sent"))
+        if flow := next(filter(None, parts), None):
             if not flow["messages"]:
                 raise RuntimeError(f"`apogee bench {arguments}` moved no message: {report}")
             sent = report.get("sent")
+            latency = flow.get("latency_us") or report["sent"]["latency_us"]
             each_us = 1e6 / flow["messages"]
             figures |= {
                 "messages": flow["messages"],
-                "per_second": (sent or flow)["per_second"],
-                "p50_us": flow["latency_us"]["p50"],
-                "p99_us": flow["latency_us"]["p99"],
+                "per_second": (report.get("committed") or sent or flow)["per_second"],
+                "p50_us": latency["p50"],
+                "p99_us": latency["p99"],
                 "failed": sent["failed"] if sent else 0,
                 "undelivered": max(0, sent["messages"] - flow["messages"]) if sent else 0,
                 "cpu_us": (machine.cpu_seconds(pid) - cpu) * each_us,
@@ -68,6 +84,11 @@ class Load:
                 "load_user_us": (own.ru_utime - own_before.ru_utime) * each_us,
                 "load_system_us": (own.ru_stime - own_before.ru_stime) * each_us,
             }
+            figures |= {count: flow[count] for count in ("early", "repeated") if count in flow}
+            if "early" in flow:
+                figures |= {f"late_{each}_ms": latency[each] / 1e3 for each in ("p50", "p99")}
+        if burst := report.get("burst"):
+            figures |= _burst(burst, report["sent"]["messages"])
         if (seconds := report.get("catch_up", {}).get("seconds")) is not None:
             figures["caught_up_s"] = seconds
         return Round(figures, report)

@@ -19,7 +19,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 VERSION = "5.5.0"
 SERVER = [f"org.apache.rocketmq:rocketmq-{part}:{VERSION}" for part in ("broker", "namesrv")]
@@ -80,6 +80,19 @@ def free_ports(count: int) -> range:
             for port in ports:
                 held.enter_context(socket.create_server((LOOPBACK, port)))
             return ports
+
+
+def call(address: str, code: int, fields: Mapping[str, object]) -> tuple[dict[str, Any], bytes]:
+    """The header and the body of the reply to one request of the classic protocol."""
+    host, _, port = address.rpartition(":")
+    texts = {key: _text(value) for key, value in fields.items()}
+    header = json.dumps({"code": code, "language": "OTHER", "extFields": texts}).encode()
+    with socket.create_connection((host, int(port)), START_SECONDS) as link:
+        link.sendall(struct.pack(">II", 4 + len(header), len(header)) + header)
+        with link.makefile("rb") as response:
+            length, header_length = struct.unpack(">II", response.read(8))
+            frame = response.read(length - 4)
+    return json.loads(frame[:header_length]), frame[header_length:]
 
 
 class RocketMQ:
@@ -191,13 +204,8 @@ class RocketMQ:
 
     def _is_routed(self) -> bool:
         """Asks the nameserver for the route of the topic that is named after the cluster."""
-        fields = {"topic": self._settings["brokerClusterName"]}
-        header = json.dumps({"code": 105, "language": "OTHER", "extFields": fields}).encode()
-        with socket.create_connection((LOOPBACK, self._nameserver_port), START_SECONDS) as link:
-            link.sendall(struct.pack(">II", 4 + len(header), len(header)) + header)
-            with link.makefile("rb") as response:
-                (length,) = struct.unpack(">I", response.read(4))
-                return self.broker.encode() in response.read(length)
+        _, route = call(self.nameserver, 105, {"topic": self._settings["brokerClusterName"]})
+        return self.broker.encode() in route
 
 
 def _text(value: object) -> str:

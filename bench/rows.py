@@ -1,8 +1,9 @@
 """How each row of the table is measured."""
 
+import contextlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import machine
@@ -14,6 +15,11 @@ BODY_BYTES = 1024
 PIPELINED = "send --connections 4 --in-flight 64"
 DELIVER = "deliver --topic deliver --rate 10000"
 CATCH_UP_RATE = 50_000
+TRANSACT = "transact --connections 4 --in-flight 64"
+TIMER_RATE = 1000
+BURST_ROUNDS = 3
+PENDING_BODY_BYTES = 100
+PENDING_DAYS = 7
 # A warm-up has at most this many steps, and takes two thirds of them whatever it sees: a JVM
 # can stand still for a while and then improve again.
 WARM_STEPS = 9
@@ -29,6 +35,9 @@ class Plan:
     warm_seconds: float
     backlog_gb: float
     stored_gb: tuple[float, float]
+    burst_timers: int
+    burst_seconds: float
+    pending_timers: int
 
 
 class Trial:
@@ -83,6 +92,65 @@ class Trial:
             load = f"deliver --topic behind --rate {CATCH_UP_RATE} --behind 5s --duration 10s"
             self._run("catch-up", load)
 
+    def timers(self) -> None:
+        self._timed({"timers": f"deliver --topic timers --rate {TIMER_RATE} --delay 1s"})
+
+    def transactions(self) -> None:
+        if not isinstance(self._server, Apogee):
+            step = _duration(self._plan.warm_seconds / WARM_STEPS / 4)
+            self._warm("warm transactions", f"{TRANSACT} --topic warm-transactions {step}")
+        self._timed({"transactions": f"{TRANSACT} --topic transactions"})
+        rounds = self._series["before transactions"] + self._series["transactions"]
+        self._audit("transactions", rounds)
+
+    def burst(self) -> None:
+        """A small burst first shows how fast timers load, and so when the others can be due."""
+        timers, wait = self._plan.burst_timers, _span(self._plan.burst_seconds)
+        load = f"burst --wait {wait} --timeout 60s"
+        trial = f"{load} --topic before-burst --messages {timers // 10 + 1} --delay 3s"
+        rate = self._run("before burst", trial).figures["per_second"]
+        # A short trial flatters Apogee, and is slow on a JVM, whose one round takes minutes.
+        is_ours = isinstance(self._server, Apogee)
+        rounds, slack = (min(self._plan.rounds, BURST_ROUNDS), 2) if is_ours else (1, 1.3)
+        load += f" --messages {timers} --delay {_span(slack * timers / rate + 3)}"
+        for number in range(rounds):
+            result = self._run("burst", f"{load} --topic burst-{number}")
+            if "drained_s" in result.figures:
+                self._audit(f"burst-{number}", [result])
+
+    def pending(self) -> None:
+        """Kills Apogee while it takes yet more timers, and starts it once another is overdue."""
+        server = self._server
+        assert isinstance(server, Apogee)
+        size = PENDING_BODY_BYTES
+        load = f"{PIPELINED} --topic pending --size {size} --delay 1h --spread {PENDING_DAYS}d"
+        fill = self._run("fill pending", f"{load} --bytes {self._plan.pending_timers * size}")
+        acknowledged = fill.figures["messages"]
+        for number in range(self._plan.rounds):
+            topic = f"--topic overdue-{number}"
+            with self._killed_under_load(server, load):
+                not_before = time.time() + 1
+                probe = self._load.run(f"send {topic} --bytes {BODY_BYTES} --delay 1s")
+            if time.time() >= not_before:
+                raise RuntimeError("The timer that was to outlive the kill fell due before it.")
+            time.sleep(1)
+            started = server.start()
+            first = self._load.run("first-send --topic pending --timeout 60s")
+            fired = self._load.run(f"first-pull {topic} --timeout 60s")
+            server.wait_until_ready()
+            pending = server.pending_timers("pending")
+            more = self._load.run(f"{load} --bytes {(self._plan.pending_timers // 100 + 1) * size}")
+            figures = {
+                "start_s": first.report["first_send"]["unix_time"] - started,
+                "fired_s": fired.report["first_pull"]["unix_time"] - started,
+                "peak_mb": max(each.figures["peak_mb"] for each in (probe, first, fired, more)),
+                "pending": pending,
+                "failed": more.figures["failed"],
+                "undelivered": max(0, acknowledged - pending),
+            }
+            self._keep("pending", Round(figures, first.report | fired.report))
+            acknowledged = pending + more.figures["messages"]
+
     def queues(self) -> None:
         wide = f"{PIPELINED} --topic wide --queues 10000"
         self._timed({"8 queues": PIPELINED, "10000 queues": wide})
@@ -94,7 +162,8 @@ class Trial:
         for size, gigabytes in zip(("small", "large"), self._plan.stored_gb, strict=True):
             self._fill(gigabytes)
             for _ in range(self._plan.rounds):
-                self._kill_under_load(server)
+                with self._killed_under_load(server, f"{PIPELINED} --topic backlog"):
+                    pass
                 started = server.start()
                 first = self._load.run("first-send --topic backlog --timeout 60s")
                 server.wait_until_ready()
@@ -109,14 +178,28 @@ class Trial:
                 }
                 self._keep(f"restart {size}", Round(figures, first.report))
 
-    def _kill_under_load(self, server: Apogee) -> None:
+    @contextlib.contextmanager
+    def _killed_under_load(self, server: Apogee, load: str) -> Iterator[None]:
+        """The block runs once the load is under way, and its end is the kill."""
         enough = machine.bytes_written(server.pid) + 50 * MB
-        with self._load.running(f"{PIPELINED} --topic backlog --duration 60s") as generator:
+        with self._load.running(f"{load} --duration 60s") as generator:
             while machine.bytes_written(server.pid) < enough:
                 if generator.poll() is not None:
                     raise RuntimeError(f"The load ended before the kill: {generator.communicate()}")
                 time.sleep(0.01)
+            yield
             server.kill()
+
+    def _audit(self, topic: str, rounds: list[Round]) -> None:
+        """Reads all that these rounds put in a topic, and charges the last with any flaw.
+
+        Offsets alone would let a second copy of one message hide the loss of another.
+        """
+        found = self._run(f"audit {topic}", f"pull --topic {topic} --distinct").figures
+        counted = sum(each.figures["messages"] for each in rounds)
+        last = rounds[-1].figures
+        last["undelivered"] += max(0, counted - found["messages"])
+        last["repeated"] = last.get("repeated", 0) + found["repeated"]
 
     def _fill(self, gigabytes: float) -> int:
         """Tops the topic `backlog` up to this much of bodies, and says how many those are."""
@@ -164,12 +247,16 @@ def _brief(figures: dict[str, float]) -> dict[str, float]:
     return {key: value for key, value in shown.items() if value and key != "messages"}
 
 
+def _span(seconds: float) -> str:
+    return f"{max(1, round(seconds * 1000))}ms"
+
+
 def _duration(seconds: float) -> str:
-    return f"--duration {max(1, round(seconds * 1000))}ms"
+    return f"--duration {_span(seconds)}"
 
 
 # In the order they run. A JVM keeps one store for all of them, so it pulls first, while its backlog
-# is the newest data, and is overloaded last.
+# is the newest data, and ends with the burst, which it may never finish.
 ROWS: dict[str, Callable[[Trial], None]] = {
     "pull": Trial.pull,
     "pipelined": Trial.pipelined,
@@ -177,7 +264,13 @@ ROWS: dict[str, Callable[[Trial], None]] = {
     "single": Trial.single,
     "deliver": Trial.deliver,
     "catch-up": Trial.catch_up,
+    "timers": Trial.timers,
+    "transactions": Trial.transactions,
+    "burst": Trial.burst,
+    "pending": Trial.pending,
     "queues": Trial.queues,
     "restart": Trial.restart,
 }
-APOGEE_ONLY = {"queues", "restart"}
+APOGEE_ONLY = {"pending", "queues", "restart"}
+# Their targets are not ratios, and a second RocketMQ would add two minutes.
+NOT_WITH_SYNC_FLUSH = {"timers", "burst"}

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Self
 
 import machine
-from rocketmq import RocketMQ
+from rocketmq import RocketMQ, call
 
 APOGEE = "apogee"
 ROCKETMQ = "rocketmq"
 ROCKETMQ_SYNC = "rocketmq-sync"
 SERVERS = [APOGEE, ROCKETMQ, ROCKETMQ_SYNC]
 START_SECONDS = 60
+LIST_HELD = 30010
 
 
 class Apogee:
@@ -67,6 +68,12 @@ class Apogee:
             raise RuntimeError(f"Apogee did not start. {self._last_words()}")
         addresses = json.loads(line)
         self.nameserver, self._broker = addresses["nameserver"][0], addresses["broker"][0]
+
+    def pending_timers(self, topic: str) -> int:
+        reply, _ = call(self._broker, LIST_HELD, {"kind": "timer", "owner": topic, "maxNum": 1})
+        if reply["code"]:
+            raise RuntimeError(f"Apogee did not count the timers of `{topic}`: {reply}")
+        return int(reply["extFields"]["total"])
 
     def kill(self) -> None:
         with self._process:

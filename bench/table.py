@@ -1,17 +1,27 @@
 """Turns the rounds into a Markdown table, and judges each against its target."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
 from load import Round
 from rocketmq import VERSION
-from rows import CATCH_UP_RATE, Plan, Series
+from rows import (
+    BURST_ROUNDS,
+    CATCH_UP_RATE,
+    NOT_WITH_SYNC_FLUSH,
+    PENDING_BODY_BYTES,
+    PENDING_DAYS,
+    TIMER_RATE,
+    Plan,
+    Series,
+)
 from servers import APOGEE, ROCKETMQ, ROCKETMQ_SYNC, SERVERS
 
 HEADING = ["Work", "Apogee, with fsync", f"RocketMQ {VERSION}, no fsync", "RocketMQ, `SYNC_FLUSH`"]
 HEADING += ["Ratio", "Target", "Met"]
-UNITS = {"per_second": "/s", "us": " µs", "mb": " MB", "s": " s"}
+UNITS = {"per_second": "/s", "us": " µs", "ms": " ms", "mb": " MB", "s": " s"}
 # The rest of a "from disk" round may come from the broker's own cache of its newest messages.
 MIN_DISK_SHARE = 0.9
 # Two samples of a process's memory are never quite equal.
@@ -37,19 +47,35 @@ class Measure:
     def median(self) -> float:
         return median(self.values())
 
-    def lost(self) -> int:
-        return int(sum(self.values("failed") + self.values("undelivered")))
+    def total(self, figure: str) -> int:
+        return int(sum(self.values(figure)))
 
-    def __str__(self) -> str:
-        if not (values := self.values()):
-            return ""
+    def lost(self) -> int:
+        return self.total("failed") + self.total("undelivered")
+
+    def is_clean(self) -> bool:
+        return not (self.lost() or self.total("repeated") or self.total("early"))
+
+    def flaws(self) -> str:
+        counts = {"failed": self.lost()} | {key: self.total(key) for key in ("repeated", "early")}
+        return "".join(f"; {count:,} {flaw}" for flaw, count in counts.items() if count)
+
+    def spread(self) -> str:
+        """The median, with the lowest and highest."""
+        values = self.values()
         unit = next(unit for ending, unit in UNITS.items() if self.figure.endswith(ending))
         text = _number(self.median()) + unit
         if len(values) > 1:
             text += f" ({_number(min(values))} to {_number(max(values))})"
+        return text
+
+    def __str__(self) -> str:
+        if not self:
+            return ""
+        text = self.spread()
         if self.figure != "cpu_us" and (cpu := self.values("cpu_us")):
             text += f"; {_number(median(cpu))} µs CPU"
-        return text + (f"; {self.lost():,} failed" if self.lost() else "")
+        return text + self.flaws()
 
 
 def _number(value: float) -> str:
@@ -70,7 +96,24 @@ def _judge(ours: Measure, base: Measure, bound: float) -> Line:
         return ["", target, ""]
     ratio = ours.median() / base.median()
     met = ratio >= bound if is_rate else ratio <= bound
-    return [_number(ratio), target, _verdict(met and not ours.lost())]
+    return [_number(ratio), target, _verdict(met and ours.is_clean())]
+
+
+def _drain_cell(drain: Measure, timers: int) -> str:
+    parts = [drain.spread()] if drain else []
+    for figures in (each.figures for each in drain.rounds):
+        if figures["messages"] < timers:
+            parts.append(f"{figures['messages']:,} were loaded")
+        if "gave_up_s" in figures:
+            parts.append(f"only {figures['in_queues']:,} after {_number(figures['gave_up_s'])} s")
+    return "; ".join(parts) + drain.flaws()
+
+
+def _others_cell(latest: Measure) -> str:
+    parts = [latest.spread()] if latest else []
+    if missing := latest.total("others_missing"):
+        parts.append(f"{missing:,} of {latest.total('others_due'):,} had not come by the end")
+    return "; ".join(parts)
 
 
 class Table:
@@ -98,8 +141,12 @@ class Table:
         yield self._cold_pull()
         yield self._catch_up()
         yield self._queues()
+        yield versus("Committed transactions: 4 connections, 64 in flight each", "transactions", 5)
+        yield self._lateness()
+        yield from self._burst()
         yield from self._memory()
         yield from self._restarts()
+        yield from self._pending()
 
     def _versus(
         self, work: str, series: str, bound: float, figure: str = "per_second", peer: str = ROCKETMQ
@@ -145,6 +192,59 @@ class Table:
         work = "Pipelined sends over 10,000 queues"
         return [work, cell, "", "", ratio, f"{target} of our rate over 8", met]
 
+    def _lateness(self) -> Line:
+        cells, met = [], ""
+        for server in SERVERS:
+            p50, p99 = (self._measure(server, "timers", f"late_p{n}_ms") for n in (50, 99))
+            if not p99:
+                cells.append("")
+                continue
+            early = "" if p99.total("early") else "; none early"
+            cells.append(f"p99 {p99.spread()}; p50 {p50.spread()}{p99.flaws()}{early}")
+            if server == APOGEE:
+                met = _verdict(p99.median() <= 10 and p99.is_clean())
+        work = f"Timer lateness at {TIMER_RATE:,} a second, from due to a waiting consumer"
+        return [work, *cells, "", "p99 within 10 ms, and none early", met]
+
+    def _burst(self) -> Iterator[Line]:
+        timers = self._plan.burst_timers
+        drains = [self._measure(server, "burst", "drained_s") for server in SERVERS]
+        ours, met = drains[0], ""
+        if ours.rounds:
+            in_time = all(each.figures.get("drained_s", math.inf) <= 5 for each in ours.rounds)
+            met = _verdict(in_time and ours.is_clean())
+            if in_time and ours.is_clean() and min(ours.values("messages")) < timers:
+                met = "**unknown**: not all were loaded"
+        work = f"{timers:,} timers due at once, until all are in their queues"
+        cells = [_drain_cell(drain, timers) for drain in drains]
+        yield [work, *cells, "", "within 5 s, every time", met]
+
+        others = [self._measure(server, "burst", "others_max_ms") for server in SERVERS]
+        ours, met = others[0], ""
+        if ours.rounds:
+            met = _verdict(not ours.total("others_missing") and max(ours.values()) <= 100)
+        work = "The latest of another topic's timers meanwhile"
+        yield [work, *map(_others_cell, others), "", "within 100 ms, every time", met]
+
+    def _pending(self) -> Iterator[Line]:
+        work = f"{self._plan.pending_timers:,} pending timers"
+        loading, restarted = (
+            self._measure(APOGEE, series, "peak_mb") for series in ("fill pending", "pending")
+        )
+        if not restarted:
+            return
+        # A figure counts only if the broker really held them all.
+        held = min(restarted.values("pending")) >= self._plan.pending_timers
+        whole = held and loading.is_clean() and restarted.is_clean()
+        peaks = [max(measure.values()) for measure in (loading, restarted)]
+        cell = "{} MB while loading, {} MB after restarts".format(*map(_number, peaks))
+        line = [f"{work}: peak anonymous memory", cell + loading.flaws(), "", "", ""]
+        yield [*line, "under 128 MB", _verdict(max(peaks) < 128 and whole)]
+        for figure, event in (("start_s", "first acknowledged send"), ("fired_s", "overdue timer")):
+            start = self._measure(APOGEE, "pending", figure)
+            line = [f"{work}: start to {event}, after `kill -9`", str(start), "", "", ""]
+            yield [*line, "within 2 s, every time", _verdict(max(start.values()) <= 2 and whole)]
+
     def _memory(self) -> Iterator[Line]:
         idle = [self._measure(server, "idle", "idle_mb") for server in SERVERS]
         met = _verdict(idle[0].median() <= 20) if idle[0] else ""
@@ -189,6 +289,11 @@ class Table:
         yield "A ratio is Apogee over RocketMQ's default, unless its target says otherwise."
         if self._results.keys() - {APOGEE}:
             yield "RocketMQ's figures are its broker's alone, with the whole heap touched at start."
+        if (
+            ROCKETMQ_SYNC in self._results
+            and NOT_WITH_SYNC_FLUSH & self._results.get(ROCKETMQ, {}).keys()
+        ):
+            yield "Timers are not measured with `SYNC_FLUSH`."
         if own := self._measure(APOGEE, "pipelined", "load_user_us"):
             system = _number(median(own.values("load_system_us")))
             user = _number(own.median())
@@ -199,6 +304,18 @@ class Table:
                     f"Each restart's load adds to the {gigabytes:g} GB of bodies: the files took "
                     f"{_number(min(held))} to {_number(max(held))} GB."
                 )
+        if any("burst" in series for series in self._results.values()):
+            yield (
+                f"A burst is due in one millisecond, and is given {plan.burst_seconds:g} s. It has "
+                f"up to {BURST_ROUNDS} rounds on Apogee and one on RocketMQ. The other topic has "
+                "100 timers due a second."
+            )
+        if held := self._measure(APOGEE, "pending", "pending").values():
+            yield (
+                f"Pending timers have {PENDING_BODY_BYTES}-byte bodies, and are due at random over "
+                f"{PENDING_DAYS} days. Each kill comes while more are loading: after the restarts, "
+                f"the broker counted {min(held):,} to {max(held):,}."
+            )
         for server, series in self._results.items():
             for name, rounds in series.items():
                 if rounds[-1].figures.get("still_improving"):

@@ -5,7 +5,7 @@ mod support;
 use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
-use support::{Server, apogee, wait_until};
+use support::{Server, apogee, wait_for, wait_until};
 
 fn bench(server: &Server, args: &str) -> Command {
     let mut command = apogee();
@@ -106,4 +106,70 @@ fn a_topic_that_exists_keeps_its_queues_and_a_missing_one_is_not_pulled() {
     assert!(complaint(&run(&server, "pull")).contains("there is no topic `apogee-bench`"));
     report(&server, "first-send --queues 2");
     assert!(complaint(&run(&server, "send --queues 3")).contains("already has 2 queues"));
+}
+
+#[test]
+fn each_transaction_that_is_counted_is_in_its_queue_once() {
+    let server = Server::serve(&[]);
+    let mut committed = 0;
+    // The second run must leave the first one's messages out of its count.
+    for args in ["", "--connections 3 --in-flight 1"] {
+        let report = report(&server, &format!("transact --duration 200ms {args}"));
+        assert_eq!(count(&report, "/committed/messages"), count(&report, "/sent/attempted"));
+        committed += count(&report, "/committed/messages");
+    }
+    let all = report(&server, "pull --distinct");
+    assert_eq!((count(&all, "/pulled/messages"), count(&all, "/pulled/repeated")), (committed, 0));
+}
+
+#[test]
+fn a_refused_half_message_is_never_counted_as_committed() {
+    let output = run(&Server::serve(&[]), "transact --size 5MiB -c 1 --in-flight 1 --duration 200ms");
+    assert!(complaint(&output).contains("sends failed"));
+    assert!(str::from_utf8(&output.stdout).unwrap().contains("Committed     0 messages"), "{output:?}");
+}
+
+#[test]
+fn a_waiting_consumer_gets_each_timer_once_and_none_early() {
+    let report = report(&Server::serve(&[]), "deliver --rate 1000 --duration 200ms --delay 500ms");
+    let counts = ["messages", "early", "repeated"].map(|key| count(&report, &format!("/delivered/{key}")));
+    assert_eq!(counts, [200, 0, 0]);
+}
+
+#[test]
+fn a_burst_is_followed_into_its_queues_beside_another_topics_timers() {
+    let server = Server::serve(&[]);
+    let mut delay = 1;
+    let (topic, output) = wait_for("a delay that is long enough for this machine", || {
+        delay *= 2;
+        let output = run(&server, &format!("burst --json -m 500 --delay {delay}s -t burst-{delay}"));
+        let in_time = !String::from_utf8_lossy(&output.stderr).contains("raise --delay");
+        in_time.then(|| (format!("burst-{delay}"), output))
+    });
+    assert!(output.status.success(), "{output:?}");
+    let burst = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!((count(&burst, "/burst/in_queues"), count(&burst, "/burst/early")), (500, 0));
+    let others = count(&burst, "/burst/other_topic/due");
+    assert!(others > 0 && count(&burst, "/burst/other_topic/messages") >= others, "{burst}");
+    assert_eq!(count(&report(&server, &format!("pull --distinct -t {topic}")), "/pulled/messages"), 500);
+}
+
+#[test]
+fn a_burst_that_cannot_be_loaded_before_it_is_due_says_so() {
+    let output = run(&Server::serve(&[]), "burst --messages 1000000000 --size 16 --delay 1100ms --wait 1ms");
+    assert!(complaint(&output).contains("raise --delay"), "{output:?}");
+}
+
+#[test]
+fn pending_timers_stay_out_of_their_queues_and_first_pull_waits_for_one_that_falls_due() {
+    let mut server = Server::serve(&[]);
+    let far = report(&server, "send --size 100 --bytes 20000 --delay 1h --spread 7d");
+    assert_eq!(count(&far, "/sent/messages"), 200);
+    assert!(complaint(&run(&server, "pull")).contains("the topic is empty"));
+    report(&server, "send --bytes 1KiB --delay 1s");
+    server.kill();
+    let waiting = bench(&server, "first-pull").spawn().unwrap();
+    server.restart();
+    assert!(waiting.wait_with_output().unwrap().status.success());
+    assert_eq!(count(&report(&server, "pull"), "/pulled/messages"), 1);
 }

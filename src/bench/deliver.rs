@@ -1,15 +1,17 @@
-//! Times messages from when they were due to be sent until a consumer has them.
+//! Times messages from when they were due to be sent, or timers from when they were due, until a consumer
+//! has them.
 
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use apogee_common::remoting::request;
 use tokio::task::JoinSet;
 
-use super::message::Bodies;
+use super::due::{Cadence, Due};
+use super::intake::Intake;
+use super::message::{Bodies, Kind};
 use super::paced::{self, Pace, Schedule};
-use super::pull::{Consumer, Intake, NO_END};
+use super::pull::{Consumer, while_reading};
 use super::report::{CatchUp, Report};
 use super::send::Producer;
 use super::tally::{Shared, Tally};
@@ -19,22 +21,24 @@ use super::topic::{RETRY_PAUSE, Topic};
 const CAUGHT_UP_WITHIN: Duration = Duration::from_millis(100);
 
 /// The consumer starts at the end of each queue, and polls from before the first send or `behind` after it.
+/// With a `delay`, the messages are timers.
 pub async fn run(
     topic: &Topic,
     bodies: &Bodies,
     connections: u32,
     pace: Pace,
     behind: Option<Duration>,
+    delay: Option<Duration>,
 ) -> Result<Report> {
-    let mut consumers = Vec::new();
-    for broker in &topic.brokers {
-        let ends = broker.offsets(request::MAX_OFFSET).await?;
-        let ranges: Vec<_> = ends.into_iter().map(|end| end..NO_END).collect();
-        consumers.extend(Consumer::connect(broker, &ranges, connections).await?);
-    }
-    let producers = Producer::connect(topic, bodies, connections).await?;
+    let consumers = Consumer::at_ends(topic, connections).await?;
+    let cadence = delay.map(|delay| Cadence {
+        first: (SystemTime::now() + paced::LEAD + delay).into(),
+        per_second: pace.rate,
+    });
+    let kind = cadence.map_or(Kind::Plain, |cadence| Kind::Timer(Due::Steady(cadence)));
+    let producers = Producer::connect(topic, bodies, kind, connections).await?;
     let schedule = Schedule::starting_soon(pace);
-    let (tally, intake) = (Shared::<Tally>::default(), Shared::<Intake>::default());
+    let (tally, intake) = (Tally::shared(kind), Shared::<Intake>::default());
     let caught_up_at = Arc::new(OnceLock::new());
     let slack = (f64::from(pace.rate) * CAUGHT_UP_WITHIN.as_secs_f64()) as u64;
 
@@ -44,7 +48,12 @@ pub async fn run(
             (tally.clone(), intake.clone(), caught_up_at.clone(), bodies.clone());
         let reading = consumer.read(bodies.clone(), move |found, _| {
             let (now, mut intake) = (Instant::now(), intake.lock());
-            for sequence in found.iter().filter_map(|body| ours.sequence_of(body)) {
+            for body in found {
+                let Some(sequence) = ours.sequence_of(body) else { continue };
+                if let Some(cadence) = cadence {
+                    intake.take_timer(body, cadence.due(sequence), SystemTime::now());
+                    continue;
+                }
                 intake.messages += 1;
                 intake.bytes += ours.size as u64;
                 intake.latencies.record(now - schedule.due(sequence));
@@ -65,19 +74,15 @@ pub async fn run(
         paced::send(producers, schedule, &tally).await?;
         // Catching up with a producer that has stopped does not count.
         let caught_up_at = caught_up_at.get().copied();
-        let deadline = Instant::now() + topic.brokers[0].timeout;
+        let deadline = Instant::now() + delay.unwrap_or_default() + topic.brokers[0].timeout;
         while intake.lock().messages < tally.lock().acknowledged && Instant::now() < deadline {
             tokio::time::sleep(RETRY_PAUSE).await;
         }
         anyhow::Ok(caught_up_at)
     };
-    let caught_up_at = tokio::select! {
-        outcome = sending => outcome?,
-        Some(ended) = tasks.join_next() => return Err(ended?.expect_err("a range with no end is never finished")),
-    };
-    tasks.shutdown().await;
+    let caught_up_at = while_reading(sending, tasks).await?;
 
-    let polls_from = schedule.start + behind.unwrap_or_default();
+    let polls_from = schedule.start + behind.or(delay).unwrap_or_default();
     let delivered = Some(intake.lock().summary(polls_from.elapsed()));
     let catch_up =
         behind.map(|_| CatchUp { seconds: caught_up_at.map(|at| (at - polls_from).as_secs_f64()) });

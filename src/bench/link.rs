@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow};
 use apogee_common::remoting::{Command, Header, frame_length, response};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
@@ -82,7 +82,17 @@ impl Link {
         Poll::Ready(Ok(()))
     }
 
-    /// Waits for the reply to the one request that has been written or is in the outbox.
+    /// Writes the whole outbox, when no reply is awaited.
+    pub async fn flush(&mut self) -> Result<()> {
+        let writing =
+            async { timeout(self.patience, self.stream.write_all(&self.outbox[self.written..])).await? };
+        writing.await.with_context(|| format!("the connection to {} failed", self.address))?;
+        self.outbox.clear();
+        self.written = 0;
+        Ok(())
+    }
+
+    /// Waits for the next reply to the requests that have been written or are in the outbox.
     pub async fn reply(&mut self) -> Result<Command> {
         self.exchange().await?;
         let frame = self.inbox.take()?.expect("an exchange ends with a whole frame");

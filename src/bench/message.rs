@@ -7,10 +7,13 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use apogee_common::Timestamp;
-use apogee_common::message_id::unique_id;
-use apogee_common::remoting::{VERSION, request};
+use apogee_common::message_id::{HexId, unique_id};
+use apogee_common::properties::{DELIVER_AT_MS, PRODUCER_GROUP, TRANSACTIONAL};
+use apogee_common::record::system_flag;
+use apogee_common::remoting::{FieldError, Header, VERSION, request};
 use bytesize::ByteSize;
 
+use super::due::Due;
 use super::topic::{Broker, GROUP};
 
 const STAMP_BYTES: usize = 16;
@@ -68,41 +71,61 @@ impl Bodies {
     }
 }
 
+/// A body's run and sequence number.
+pub fn stamp_of(body: &[u8]) -> Option<(u64, u64)> {
+    split(body).map(|(run, sequence, _)| (run, sequence))
+}
+
 fn split(body: &[u8]) -> Option<(u64, u64, &[u8])> {
     let (run, rest) = body.split_first_chunk()?;
     let (sequence, noise) = rest.split_first_chunk()?;
     Some((u64::from_be_bytes(*run), u64::from_be_bytes(*sequence), noise))
 }
 
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Plain,
+    Half,
+    Timer(Due),
+}
+
 /// Writes one connection's sends, with the header that the Java client writes, member for member.
 pub struct Frames {
     bodies: Bodies,
-    /// The header, cut where the queue, the time, the unique id and the opaque go.
+    kind: Kind,
+    /// The header, cut where the queue, the time, the unique id (with any due time) and the opaque go.
     pieces: [String; 5],
     queues: u32,
     next_queue: u32,
 }
 
 impl Frames {
-    pub fn new(broker: &Broker, bodies: &Bodies, first_queue: u32) -> Self {
+    pub fn new(broker: &Broker, bodies: &Bodies, kind: Kind, first_queue: u32) -> Self {
         let (code, topic, name) = (request::SEND_SHORT, &broker.topic, serde_json::json!(broker.name));
+        let (flag, half) = match kind {
+            Kind::Half => (
+                system_flag::PREPARED,
+                format!(r"{TRANSACTIONAL}\u0001true\u0002{PRODUCER_GROUP}\u0001{GROUP}\u0002"),
+            ),
+            Kind::Plain | Kind::Timer(_) => (0, String::new()),
+        };
         let pieces = [
             format!(
                 r#"{{"code":{code},"extFields":{{"a":"{GROUP}","b":"{topic}","c":"TBW102","d":"4","e":""#
             ),
-            r#"","f":"0","g":""#.into(),
+            format!(r#"","f":"{flag}","g":""#),
             r#"","h":"0","i":"UNIQ_KEY\u0001"#.into(),
             format!(
-                r#"\u0002WAIT\u0001true\u0002TAGS\u0001bench\u0002","j":"0","k":"false","m":"false","n":{name}}},"flag":0,"language":"JAVA","opaque":"#
+                r#"\u0002WAIT\u0001true\u0002TAGS\u0001bench\u0002{half}","j":"0","k":"false","m":"false","n":{name}}},"flag":0,"language":"JAVA","opaque":"#
             ),
             format!(r#","serializeTypeCurrentRPC":"JSON","version":{VERSION}}}"#),
         ];
-        Self { bodies: bodies.clone(), pieces, queues: broker.queues, next_queue: first_queue }
+        Self { bodies: bodies.clone(), kind, pieces, queues: broker.queues, next_queue: first_queue }
     }
 
-    /// Appends a send to the next queue in turn.
-    pub fn push(&mut self, out: &mut Vec<u8>, sequence: u64, opaque: u32, now: Timestamp) {
-        let start = out.len();
+    /// Appends a send to the next queue in turn, and returns its unique id.
+    pub fn push(&mut self, out: &mut Vec<u8>, sequence: u64, opaque: u32, now: Timestamp) -> HexId {
+        let (start, id) = (out.len(), unique_id());
         let [open, after_queue, after_time, after_id, close] = self.pieces.each_ref().map(String::as_bytes);
         out.extend_from_slice(&[0; 8]);
         out.extend_from_slice(open);
@@ -110,16 +133,71 @@ impl Frames {
         out.extend_from_slice(after_queue);
         push_decimal(out, now.0);
         out.extend_from_slice(after_time);
-        out.extend_from_slice(unique_id().as_str().as_bytes());
+        out.extend_from_slice(id.as_str().as_bytes());
+        if let Kind::Timer(due) = self.kind {
+            [r"\u0002", DELIVER_AT_MS, r"\u0001"]
+                .iter()
+                .for_each(|text| out.extend_from_slice(text.as_bytes()));
+            push_decimal(out, due.of(sequence, now).0);
+        }
         out.extend_from_slice(after_id);
         push_decimal(out, opaque.into());
         out.extend_from_slice(close);
-        let header_length = out.len() - start - 8;
-        let lengths = [4 + header_length + self.bodies.size, header_length].map(|n| (n as u32).to_be_bytes());
-        out[start..start + 8].copy_from_slice(lengths.as_flattened());
+        set_lengths(&mut out[start..], self.bodies.size);
         self.bodies.push(out, sequence);
         self.next_queue = (self.next_queue + 1) % self.queues;
+        id
     }
+}
+
+/// Writes one-way commits, with the fields that the Java client gives them.
+pub struct Commits {
+    /// The header, cut where the position, the unique id, the half's offset and the id again go.
+    pieces: [String; 5],
+}
+
+impl Commits {
+    pub fn new(broker: &Broker) -> Self {
+        let (code, topic, name) = (request::END_TRANSACTION, &broker.topic, serde_json::json!(broker.name));
+        let commit = system_flag::COMMITTED;
+        let pieces = [
+            format!(r#"{{"code":{code},"extFields":{{"bname":{name},"commitLogOffset":""#),
+            format!(r#"","commitOrRollback":"{commit}","fromTransactionCheck":"false","msgId":""#),
+            format!(r#"","producerGroup":"{GROUP}","topic":"{topic}","tranStateTableOffset":""#),
+            r#"","transactionId":""#.into(),
+            format!(
+                r#""}},"flag":2,"language":"JAVA","opaque":0,"serializeTypeCurrentRPC":"JSON","version":{VERSION}}}"#
+            ),
+        ];
+        Self { pieces }
+    }
+
+    /// Appends the commit of the half message `id`, which `reply` acknowledged.
+    pub fn push(&self, out: &mut Vec<u8>, id: HexId, reply: &Header) -> Result<(), FieldError> {
+        // The position is the end of the offset id. Parsing all of it would allocate.
+        let offset_id = reply.text("msgId")?;
+        let position = offset_id.get(offset_id.len().saturating_sub(16)..);
+        let position = position.and_then(|digits| u64::from_str_radix(digits, 16).ok());
+        let position = position.ok_or_else(|| FieldError::invalid("msgId", offset_id))?;
+        let (start, offset, id) = (out.len(), reply.required("queueOffset")?, id.as_str().as_bytes());
+        let [open, after_position, after_id, after_offset, close] =
+            self.pieces.each_ref().map(String::as_bytes);
+        out.extend_from_slice(&[0; 8]);
+        out.extend_from_slice(open);
+        push_decimal(out, position);
+        [after_position, id, after_id].iter().for_each(|piece| out.extend_from_slice(piece));
+        push_decimal(out, offset);
+        [after_offset, id, close].iter().for_each(|piece| out.extend_from_slice(piece));
+        set_lengths(&mut out[start..], 0);
+        Ok(())
+    }
+}
+
+/// Fills in the first eight bytes of a frame that is written up to its body.
+fn set_lengths(frame: &mut [u8], body_length: usize) {
+    let header_length = frame.len() - 8;
+    let lengths = [4 + header_length + body_length, header_length].map(|n| (n as u32).to_be_bytes());
+    frame[..8].copy_from_slice(lengths.as_flattened());
 }
 
 fn push_decimal(out: &mut Vec<u8>, mut number: u64) {
@@ -138,7 +216,7 @@ mod tests {
     use std::time::Duration;
 
     use apogee_common::properties;
-    use apogee_common::remoting::{Header, frame_length};
+    use apogee_common::remoting::frame_length;
 
     use super::*;
 
@@ -147,7 +225,7 @@ mod tests {
         let (name, topic) = ("b\"".into(), "orders".into());
         let broker = Broker { name, topic, address: String::new(), queues: 11, timeout: Duration::ZERO };
         let bodies = Bodies::new(ByteSize::kib(1)).unwrap();
-        let mut frames = Frames::new(&broker, &bodies, 9);
+        let mut frames = Frames::new(&broker, &bodies, Kind::Plain, 9);
         let mut ids = HashSet::new();
         for (sequence, queue) in (0..).zip([9, 10, 0]) {
             let (mut frame, mut header) = (Vec::new(), Header::default());

@@ -4,7 +4,12 @@
 //! one write carries many frames, and an acknowledged send allocates nothing. It does not use the SDK,
 //! which would batch; each message is a request of its own, as it is from the Java client.
 
+mod burst;
 mod deliver;
+mod due;
+mod first;
+mod growth;
+mod intake;
 mod link;
 mod message;
 mod paced;
@@ -13,6 +18,7 @@ mod report;
 mod send;
 mod tally;
 mod topic;
+mod transact;
 
 use std::time::Duration;
 
@@ -22,10 +28,11 @@ use bytesize::ByteSize;
 use clap::{Parser, value_parser};
 use humantime::parse_duration;
 
-use self::message::Bodies;
+use self::due::Due;
+use self::message::{Bodies, Kind};
 use self::paced::Pace;
 use self::report::Report;
-use self::send::Limit;
+use self::send::{IN_FLIGHT, Limit};
 use self::topic::Topic;
 use crate::output::Output;
 
@@ -40,7 +47,7 @@ pub struct Args {
     options: Options,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 struct Options {
     /// Nameserver addresses, separated by commas or semicolons
     #[arg(short, long, global = true, env = "NAMESRV_ADDR", default_value = "127.0.0.1:9876")]
@@ -67,7 +74,7 @@ enum Workload {
     /// Send as fast as the brokers acknowledge, or at a fixed rate
     Send {
         /// Unanswered sends on each connection
-        #[arg(short, long, default_value_t = 64, value_parser = value_parser!(u32).range(1..=65_536))]
+        #[arg(short, long, default_value_t = IN_FLIGHT, value_parser = value_parser!(u32).range(1..=65_536))]
         in_flight: u32,
         /// Send this many messages a second, and time each from when it was due
         #[arg(short, long, conflicts_with = "in_flight", value_parser = value_parser!(u32).range(1..))]
@@ -78,6 +85,21 @@ enum Workload {
         /// Fill the topic: send bodies that add up to this much, such as 2GB
         #[arg(short, long, conflicts_with_all = ["rate", "duration"])]
         bytes: Option<ByteSize>,
+        /// Send timers, each due this long after it is sent
+        #[arg(long, value_parser = parse_span)]
+        delay: Option<Duration>,
+        /// Make each timer later by a random part of this
+        #[arg(long, requires = "delay", value_parser = parse_span)]
+        spread: Option<Duration>,
+    },
+    /// Send half messages and commit them, and count those that reach their queues
+    Transact {
+        /// Unanswered half messages on each connection
+        #[arg(short, long, default_value_t = IN_FLIGHT, value_parser = value_parser!(u32).range(1..=65_536))]
+        in_flight: u32,
+        /// How long to send [default: 5s]
+        #[arg(short, long, value_parser = parse_span)]
+        duration: Option<Duration>,
     },
     /// Send at a fixed rate, and time each message from when it was due until a consumer has it
     Deliver {
@@ -90,15 +112,37 @@ enum Workload {
         /// Start the consumer this much later, and report when it catches up
         #[arg(short, long, value_parser = parse_span)]
         behind: Option<Duration>,
+        /// Send timers, each due this long after it is sent, and time how late they come
+        #[arg(long, conflicts_with = "behind", value_parser = parse_span)]
+        delay: Option<Duration>,
+    },
+    /// Load timers that are all due at once, and time them until they are in their queues
+    ///
+    /// Meanwhile 100 timers a second fall due on the topic TOPIC-other, to show how late that makes them.
+    Burst {
+        /// How many timers
+        #[arg(short, long, default_value_t = 100_000, value_parser = value_parser!(u64).range(1..))]
+        messages: u64,
+        /// They are due at the first whole second this long from now. Loading stops a second before
+        #[arg(long, default_value = "10s", value_parser = parse_span)]
+        delay: Duration,
+        /// How long to wait once they are due, an hour at most
+        #[arg(short, long, default_value = "30s", value_parser = parse_span)]
+        wait: Duration,
     },
     /// Read what `send` left in the topic, 32 messages a request
     Pull {
         /// Read about this many, the newest of each queue [default: all]
         #[arg(short, long, value_parser = value_parser!(u64).range(1..))]
         messages: Option<u64>,
+        /// Count each message once, and fail if the topic holds two copies of any
+        #[arg(long)]
+        distinct: bool,
     },
     /// Try every few milliseconds until one send is acknowledged, to time a server's start
     FirstSend,
+    /// Try every few milliseconds until the topic has a message to read, such as a timer that fell due
+    FirstPull,
 }
 
 fn parse_span(text: &str) -> Result<Duration> {
@@ -123,26 +167,53 @@ async fn measure(workload: Workload, options: &Options) -> Result<Report> {
     let bodies = Bodies::new(options.size)?;
     let connections = |default| options.connections.unwrap_or(default);
     match workload {
-        Workload::Send { rate: Some(rate), duration, .. } => {
-            let pace = Pace::new(rate, duration.unwrap_or(DEFAULT_DURATION))?;
-            paced::run(&Topic::find_or_create(options).await?, &bodies, connections(1), pace).await
-        }
-        Workload::Send { rate: None, in_flight, duration, bytes } => {
-            let limit = match bytes {
-                Some(bytes) => Limit::Messages(bytes.0.div_ceil(options.size.0)),
-                None => Limit::Time(duration.unwrap_or(DEFAULT_DURATION)),
+        Workload::Send { in_flight, rate, duration, bytes, delay, spread } => {
+            let (duration, spread) = (duration.unwrap_or(DEFAULT_DURATION), spread.unwrap_or_default());
+            let kind = delay.map_or(Kind::Plain, |delay| Kind::Timer(Due::After { delay, spread }));
+            let pace = rate.map(|rate| Pace::new(rate, duration)).transpose()?;
+            let limit = bytes
+                .map_or(Limit::Time(duration), |bytes| Limit::Messages(bytes.0.div_ceil(options.size.0)));
+            let topic = Topic::find_or_create(options).await?;
+            let sent = match pace {
+                Some(pace) => paced::run(&topic, &bodies, kind, connections(1), pace).await?,
+                None => send::run(&topic, &bodies, kind, connections(4), in_flight, limit).await?,
             };
-            send::run(&Topic::find_or_create(options).await?, &bodies, connections(4), in_flight, limit).await
+            Ok(Report { sent: Some(sent), ..Report::default() })
         }
-        Workload::Deliver { rate, duration, behind } => {
+        Workload::Transact { in_flight, duration } => {
+            let (topic, duration) =
+                (Topic::find_or_create(options).await?, duration.unwrap_or(DEFAULT_DURATION));
+            transact::run(&topic, &bodies, connections(4), in_flight, duration).await
+        }
+        Workload::Deliver { rate, duration, behind, delay } => {
             let duration = duration.unwrap_or(behind.unwrap_or_default() + DEFAULT_DURATION);
             ensure!(behind < Some(duration), "--behind must be shorter than --duration");
             let pace = Pace::new(rate, duration)?;
-            deliver::run(&Topic::find_or_create(options).await?, &bodies, connections(1), pace, behind).await
+            deliver::run(&Topic::find_or_create(options).await?, &bodies, connections(1), pace, behind, delay)
+                .await
         }
-        Workload::Pull { messages } => {
-            pull::run(&Topic::find(options).await?, &bodies, connections(4), messages).await
+        Workload::Burst { messages, delay, wait } => {
+            ensure!(
+                delay > burst::QUIET,
+                "--delay must be over {:?}, to leave time for loading",
+                burst::QUIET
+            );
+            ensure!(wait <= Duration::from_hours(1), "--wait must be an hour at most");
+            let other = Options { topic: format!("{}-other", options.topic), ..options.clone() };
+            names::check_topic(&other.topic)?;
+            let (topic, other) =
+                (Topic::find_or_create(options).await?, Topic::find_or_create(&other).await?);
+            burst::run(&topic, &other, &bodies, connections(4), burst::Plan { timers: messages, delay, wait })
+                .await
         }
-        Workload::FirstSend => send::first(options, &bodies).await,
+        Workload::Pull { messages, distinct } => {
+            pull::run(&Topic::find(options).await?, &bodies, connections(4), messages, distinct).await
+        }
+        Workload::FirstSend => {
+            Ok(Report { first_send: Some(first::send(options, &bodies).await?), ..Report::default() })
+        }
+        Workload::FirstPull => {
+            Ok(Report { first_pull: Some(first::pull(options).await?), ..Report::default() })
+        }
     }
 }

@@ -13,8 +13,8 @@ use apogee_common::Timestamp;
 use tokio::task::JoinSet;
 
 use super::link::{Link, Scanner};
-use super::message::{Bodies, Frames};
-use super::report::{Report, with_progress};
+use super::message::{Bodies, Frames, Kind};
+use super::report::{Sent, with_progress};
 use super::send::Producer;
 use super::tally::{Attempt, Shared, Tally};
 use super::topic::Topic;
@@ -25,7 +25,7 @@ const MAX_WAKES_PER_SECOND: u32 = 10_000;
 const MAX_WRITE_BYTES: usize = 256 << 10;
 const FULL_SOCKET_PAUSE: Duration = Duration::from_micros(200);
 /// From connecting to the first send: time for a consumer's polls to be in place.
-const LEAD: Duration = Duration::from_millis(100);
+pub const LEAD: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
 pub struct Pace {
@@ -58,11 +58,11 @@ impl Schedule {
     }
 }
 
-pub async fn run(topic: &Topic, bodies: &Bodies, connections: u32, pace: Pace) -> Result<Report> {
-    let producers = Producer::connect(topic, bodies, connections).await?;
-    let (tally, schedule) = (Shared::default(), Schedule::starting_soon(pace));
+pub async fn run(topic: &Topic, bodies: &Bodies, kind: Kind, connections: u32, pace: Pace) -> Result<Sent> {
+    let producers = Producer::connect(topic, bodies, kind, connections).await?;
+    let (tally, schedule) = (Tally::shared(kind), Schedule::starting_soon(pace));
     send(producers, schedule, &tally).await?;
-    Ok(Report { sent: Some(tally.close(topic, bodies, schedule.start).await?), ..Report::default() })
+    tally.close(topic, bodies, schedule.start).await
 }
 
 /// Deals the sends out to the producers in turn, and returns when each is answered or given up on.

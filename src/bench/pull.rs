@@ -8,9 +8,10 @@ use apogee_common::record::Record;
 use apogee_common::remoting::{Command, Header, pull_flag, request, response};
 use tokio::task::JoinSet;
 
+use super::intake::Intake;
 use super::link::{Link, accepted, refusal};
 use super::message::Bodies;
-use super::report::{Flow, Latencies, Received, Report, with_progress};
+use super::report::{Report, with_progress};
 use super::tally::Shared;
 use super::topic::{Broker, GROUP, RETRY_PAUSE, Topic};
 
@@ -19,7 +20,7 @@ const BATCH: u64 = 32;
 const MAX_REPLY_BYTES: u32 = 256 << 10;
 const HOLD: Duration = Duration::from_secs(15);
 /// As the end of a range: follow the queue with long polls, for ever.
-pub const NO_END: u64 = u64::MAX;
+const NO_END: u64 = u64::MAX;
 
 /// One connection's share of a broker's queues.
 pub struct Consumer {
@@ -35,23 +36,9 @@ struct Queue {
     asked_at: Instant,
 }
 
-/// What the consumers of one workload have read.
-#[derive(Default)]
-pub struct Intake {
-    pub messages: u64,
-    pub bytes: u64,
-    pub latencies: Latencies,
-}
-
-impl Intake {
-    pub fn summary(&self, elapsed: Duration) -> Received {
-        Received { flow: Flow::new(self.messages, self.bytes, elapsed), latency_us: self.latencies.summary() }
-    }
-}
-
 impl Consumer {
     /// Deals a broker's queues, each with the offsets to read, out to at most `connections` consumers.
-    pub async fn connect(broker: &Broker, ranges: &[Range<u64>], connections: u32) -> Result<Vec<Self>> {
+    async fn connect(broker: &Broker, ranges: &[Range<u64>], connections: u32) -> Result<Vec<Self>> {
         let mut consumers = Vec::new();
         for first in 0..connections.min(broker.queues) {
             let queues = (first..broker.queues)
@@ -60,6 +47,17 @@ impl Consumer {
                 .filter(|queue| !queue.unread.is_empty())
                 .collect();
             consumers.push(Self { broker: broker.clone(), link: broker.connect().await?, queues });
+        }
+        Ok(consumers)
+    }
+
+    /// Consumers that wait at the end of each of the topic's queues.
+    pub async fn at_ends(topic: &Topic, connections: u32) -> Result<Vec<Self>> {
+        let mut consumers = Vec::new();
+        for broker in &topic.brokers {
+            let ends = broker.offsets(request::MAX_OFFSET).await?;
+            let ranges: Vec<_> = ends.into_iter().map(|end| end..NO_END).collect();
+            consumers.extend(Self::connect(broker, &ranges, connections).await?);
         }
         Ok(consumers)
     }
@@ -99,6 +97,19 @@ impl Consumer {
         }
         Ok(())
     }
+}
+
+/// Runs `work`, and then stops the `readers` of [`Consumer::at_ends`]. If one fails, so does the work.
+pub async fn while_reading<T>(
+    work: impl Future<Output = Result<T>>,
+    mut readers: JoinSet<Result<()>>,
+) -> Result<T> {
+    let outcome = tokio::select! {
+        outcome = work => outcome,
+        Some(ended) = readers.join_next() => Err(ended?.expect_err("a range with no end is never finished")),
+    };
+    readers.shutdown().await;
+    outcome
 }
 
 impl Queue {
@@ -170,7 +181,13 @@ pub async fn one_body(link: &mut Link, broker: &Broker, queue: u32, offset: u64)
 }
 
 /// Reads the topic's backlog, or an equal share of `limit` from the end of each queue.
-pub async fn run(topic: &Topic, bodies: &Bodies, connections: u32, limit: Option<u64>) -> Result<Report> {
+pub async fn run(
+    topic: &Topic,
+    bodies: &Bodies,
+    connections: u32,
+    limit: Option<u64>,
+    distinct: bool,
+) -> Result<Report> {
     let queues: u64 = topic.brokers.iter().map(|broker| u64::from(broker.queues)).sum();
     let share = limit.map_or(u64::MAX, |limit| limit.div_ceil(queues));
     let (mut consumers, mut total) = (Vec::new(), 0);
@@ -189,8 +206,14 @@ pub async fn run(topic: &Topic, bodies: &Bodies, connections: u32, limit: Option
         let intake = intake.clone();
         tasks.spawn(consumer.read(bodies.clone(), move |found, asked_at| {
             let mut intake = intake.lock();
-            intake.messages += found.len() as u64;
-            intake.bytes += found.iter().map(|body| body.len() as u64).sum::<u64>();
+            if distinct {
+                for body in found {
+                    intake.take_once(body);
+                }
+            } else {
+                intake.messages += found.len() as u64;
+                intake.bytes += found.iter().map(|body| body.len() as u64).sum::<u64>();
+            }
             intake.latencies.record(asked_at.elapsed());
         }));
     }

@@ -15,7 +15,7 @@ use crate::output;
 pub struct Report {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sent: Option<Sent>,
-    /// Its latency is that of a message, from when its send was due.
+    /// Its latency is that of a message, from when its send was due, or for a timer, from when it was.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub delivered: Option<Received>,
     /// Its latency is that of a request.
@@ -24,7 +24,14 @@ pub struct Report {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub catch_up: Option<CatchUp>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub first_send: Option<FirstSend>,
+    pub first_send: Option<First>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_pull: Option<First>,
+    /// The transactions that reached their queues. `sent` has their half messages.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub committed: Option<Flow>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub burst: Option<Burst>,
 }
 
 #[derive(Serialize)]
@@ -43,6 +50,33 @@ pub struct Received {
     #[serde(flatten)]
     pub flow: Flow,
     pub latency_us: Option<Percentiles>,
+    /// Timers that came before their time, by this machine's clock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub early: Option<u64>,
+    /// Further copies of messages. The flow leaves them out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repeated: Option<u64>,
+}
+
+#[derive(Serialize)]
+pub struct Burst {
+    /// As many as were asked for. `sent` says how many were loaded.
+    pub timers: u64,
+    pub in_queues: u64,
+    pub early: u64,
+    /// From the due time until all that were loaded were in their queues, or the wait was over.
+    pub seconds: f64,
+    pub other_topic: OtherTopic,
+}
+
+#[derive(Serialize)]
+pub struct OtherTopic {
+    /// Its timers that fell due during the burst.
+    pub due: u64,
+    /// Sends of its timers that failed.
+    pub failed: u64,
+    #[serde(flatten)]
+    pub delivered: Received,
 }
 
 #[derive(Serialize)]
@@ -52,7 +86,7 @@ pub struct CatchUp {
 }
 
 #[derive(Serialize)]
-pub struct FirstSend {
+pub struct First {
     pub seconds: f64,
     pub attempts: u64,
     /// Lets a script count from a moment of its own, such as the start of the server's process.
@@ -61,7 +95,7 @@ pub struct FirstSend {
 
 #[derive(Serialize)]
 pub struct Flow {
-    messages: u64,
+    pub messages: u64,
     body_bytes: u64,
     seconds: f64,
     per_second: f64,
@@ -106,15 +140,41 @@ impl Latencies {
 }
 
 impl Report {
-    /// An error if the cluster failed a send or kept a message back.
+    /// An error if the cluster failed a send, kept a message back or repeated one.
     pub fn check(&self) -> Result<()> {
+        let other_topic = self.burst.as_ref().map(|burst| &burst.other_topic.delivered);
+        let received = self.delivered.iter().chain(&self.pulled).chain(other_topic);
+        let repeated: u64 = received.filter_map(|received| received.repeated).sum();
+        ensure!(repeated == 0, "{repeated} messages were copies of others");
         let Some(sent) = &self.sent else { return Ok(()) };
         ensure!(sent.failed == 0, "{} of {} sends failed", sent.failed, sent.attempted);
+        let acknowledged = sent.acknowledged.messages;
+        if let Some(Flow { messages, .. }) = self.committed {
+            all_arrived(acknowledged, messages, "commits", "--timeout")?;
+        }
+        if let Some(Burst { timers, in_queues, other_topic, .. }) = &self.burst {
+            ensure!(
+                acknowledged == *timers,
+                "only {acknowledged} of {timers} timers were loaded in time; raise --delay"
+            );
+            all_arrived(acknowledged, *in_queues, "timers", "--wait")?;
+            let missing = other_topic.due.saturating_sub(other_topic.delivered.flow.messages);
+            ensure!(missing == 0, "{missing} timers of the other topic were not delivered within --wait");
+        }
         let Some(delivered) = &self.delivered else { return Ok(()) };
-        let missing = sent.acknowledged.messages.saturating_sub(delivered.flow.messages);
+        let missing = acknowledged.saturating_sub(delivered.flow.messages);
         ensure!(missing == 0, "{missing} acknowledged messages were not delivered within --timeout");
         Ok(())
     }
+}
+
+fn all_arrived(sent: u64, in_queues: u64, what: &str, wait: &str) -> Result<()> {
+    ensure!(in_queues >= sent, "only {in_queues} of {sent} {what} reached their queues within {wait}");
+    ensure!(
+        in_queues == sent,
+        "{sent} {what} put {in_queues} messages in the queues; if something else writes there, name another --topic"
+    );
+    Ok(())
 }
 
 impl Display for Report {
@@ -125,20 +185,42 @@ impl Display for Report {
             lines.extend(sent.latency_us.as_ref().map(|latency| ("Send latency", latency.to_string())));
             lines
                 .extend(sent.failures.iter().map(|(reason, count)| ("Failed", format!("{count}: {reason}"))));
-            lines.push(("Read back", format!("{} messages, as they were sent", sent.read_back)));
+            if sent.read_back > 0 {
+                lines.push(("Read back", format!("{} messages, as they were sent", sent.read_back)));
+            }
         }
-        let parts = [(&self.delivered, "Delivered", "End to end"), (&self.pulled, "Pulled", "Each pull")];
+        lines.extend(self.committed.as_ref().map(|flow| ("Committed", flow.to_string())));
+        if let Some(Burst { in_queues, early, seconds, other_topic, .. }) = &self.burst {
+            let in_queues = indicatif::HumanCount(*in_queues);
+            lines.push((
+                "In queues",
+                format!("{in_queues} by {seconds:.2} s after they were due, {early} early"),
+            ));
+            let OtherTopic { due, failed, .. } = other_topic;
+            lines.push(("Other topic", format!("{due} timers due meanwhile, {failed} sends failed")));
+        }
+        let parts = [
+            (self.delivered.as_ref(), "Delivered", "End to end"),
+            (self.burst.as_ref().map(|burst| &burst.other_topic.delivered), "Delivered", "Late by"),
+            (self.pulled.as_ref(), "Pulled", "Each pull"),
+        ];
         for (part, flow_label, latency_label) in parts {
-            let Some(Received { flow, latency_us }) = part else { continue };
+            let Some(Received { flow, latency_us, early, repeated }) = part else { continue };
+            let latency_label = if early.is_some() { "Late by" } else { latency_label };
             lines.push((flow_label, flow.to_string()));
             lines.extend(latency_us.as_ref().map(|latency| (latency_label, latency.to_string())));
+            lines.extend(early.map(|count| ("Early", count.to_string())));
+            lines.extend(repeated.map(|count| ("Repeated", count.to_string())));
         }
         if let Some(CatchUp { seconds }) = self.catch_up {
             let when = seconds.map(|seconds| format!("{seconds:.2} s after the consumer started"));
             lines.push(("Caught up", when.unwrap_or("not while the producer ran".into())));
         }
-        if let Some(FirstSend { seconds, attempts, .. }) = self.first_send {
-            lines.push(("First send", format!("acknowledged after {seconds:.3} s, at try {attempts}")));
+        let firsts =
+            [(&self.first_send, "First send", "acknowledged"), (&self.first_pull, "First pull", "read")];
+        for (first, label, done) in firsts {
+            let Some(First { seconds, attempts, .. }) = first else { continue };
+            lines.push((label, format!("{done} after {seconds:.3} s, at try {attempts}")));
         }
         let lines: Vec<_> = lines.iter().map(|(label, text)| format!("{label:14}{text}")).collect();
         f.write_str(&lines.join("\n"))

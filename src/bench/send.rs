@@ -1,22 +1,26 @@
 //! Closed-loop sends: each answer makes room for the next send.
 
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use apogee_common::Timestamp;
 use tokio::task::JoinSet;
 
-use super::Options;
-use super::link::{Link, Scanner, accepted};
-use super::message::{Bodies, Frames};
-use super::report::{FirstSend, Report, with_progress};
+use super::link::{Link, Scanner};
+use super::message::{Bodies, Frames, Kind};
+use super::report::{Sent, with_progress};
 use super::tally::{Attempt, Shared, Tally};
-use super::topic::{RETRY_PAUSE, Topic};
+use super::topic::Topic;
+
+/// Unanswered sends on each connection, by default.
+pub const IN_FLIGHT: u32 = 64;
 
 #[derive(Clone, Copy)]
 pub enum Limit {
     Time(Duration),
     Messages(u64),
+    /// Whichever comes first.
+    Either(u64, Duration),
 }
 
 impl Limit {
@@ -26,6 +30,10 @@ impl Limit {
             Self::Time(duration) => elapsed.div_duration_f64(duration),
             Self::Messages(0) => 1.0,
             Self::Messages(count) => attempted as f64 / count as f64,
+            Self::Either(_, Duration::ZERO) => 1.0,
+            Self::Either(count, duration) => Self::Messages(count)
+                .used(elapsed, attempted)
+                .max(Self::Time(duration).used(elapsed, attempted)),
         }
     }
 }
@@ -39,12 +47,12 @@ pub struct Producer {
 
 impl Producer {
     /// Opens `connections` to each broker. They start at different queues, so that they do not move in step.
-    pub async fn connect(topic: &Topic, bodies: &Bodies, connections: u32) -> Result<Vec<Self>> {
+    pub async fn connect(topic: &Topic, bodies: &Bodies, kind: Kind, connections: u32) -> Result<Vec<Self>> {
         let mut producers = Vec::new();
         for number in 0..u64::from(connections) {
             for (index, broker) in topic.brokers.iter().enumerate() {
                 let first_queue = number * u64::from(broker.queues) / u64::from(connections);
-                let frames = Frames::new(broker, bodies, first_queue as u32);
+                let frames = Frames::new(broker, bodies, kind, first_queue as u32);
                 producers.push(Self { broker: index, link: broker.connect().await?, frames });
             }
         }
@@ -90,12 +98,13 @@ impl Producer {
 pub async fn run(
     topic: &Topic,
     bodies: &Bodies,
+    kind: Kind,
     connections: u32,
     in_flight: u32,
     limit: Limit,
-) -> Result<Report> {
-    let producers = Producer::connect(topic, bodies, connections).await?;
-    let (tally, start) = (Shared::<Tally>::default(), Instant::now());
+) -> Result<Sent> {
+    let producers = Producer::connect(topic, bodies, kind, connections).await?;
+    let (tally, start) = (Tally::shared(kind), Instant::now());
     let mut tasks = JoinSet::new();
     for producer in producers {
         let tally = tally.clone();
@@ -111,28 +120,5 @@ pub async fn run(
         (limit.used(start.elapsed(), tally.attempted), tally.acknowledged)
     };
     with_progress(tasks.join_all(), progress).await;
-    Ok(Report { sent: Some(tally.close(topic, bodies, start).await?), ..Report::default() })
-}
-
-/// Tries the whole way, from the nameserver on, until one send is acknowledged.
-pub async fn first(options: &Options, bodies: &Bodies) -> Result<Report> {
-    let send_one = async || {
-        let broker = &Topic::find_or_create(options).await?.brokers[0];
-        let mut link = broker.connect().await?;
-        Frames::new(broker, bodies, 0).push(&mut link.outbox, 0, 0, Timestamp::now());
-        accepted(link.reply().await?)
-    };
-    let (start, mut attempts, mut failure) = (Instant::now(), 1, anyhow!("the first try got no answer"));
-    let trying = async {
-        while let Err(error) = send_one().await {
-            (attempts, failure) = (attempts + 1, error);
-            tokio::time::sleep(RETRY_PAUSE).await;
-        }
-    };
-    if tokio::time::timeout(options.timeout, trying).await.is_err() {
-        return Err(failure.context(format!("no send was acknowledged within {:?}", options.timeout)));
-    }
-    let unix_time = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs_f64();
-    let first_send = Some(FirstSend { seconds: start.elapsed().as_secs_f64(), attempts, unix_time });
-    Ok(Report { first_send, ..Report::default() })
+    tally.close(topic, bodies, start).await
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use apogee_common::remoting::{Header, response};
 
 use super::link::refusal;
-use super::message::Bodies;
+use super::message::{Bodies, Kind};
 use super::pull;
 use super::report::{Flow, Latencies, Sent};
 use super::topic::Topic;
@@ -60,6 +60,18 @@ struct Sample {
 }
 
 impl Tally {
+    /// Only plain sends are read back: the reply to any other does not say where it will be.
+    pub fn shared(kind: Kind) -> Shared<Self> {
+        let next_sample = if matches!(kind, Kind::Plain) { 0 } else { u64::MAX };
+        Shared(Arc::new(Mutex::new(Self { next_sample, ..Self::default() })))
+    }
+
+    /// The attempts that are neither acknowledged nor failed yet.
+    pub fn awaited(&self) -> u64 {
+        let failed = self.refused.values().map(|(_, count)| count).chain(self.unanswered.values());
+        self.attempted - self.acknowledged - failed.sum::<u64>()
+    }
+
     /// Only code 0 is an acknowledgement. "Stored, but not flushed in time" is a failure.
     pub fn answered(&mut self, attempt: Attempt, code: i32, frame: &[u8], now: Instant) -> Result<()> {
         self.last_answer = Some(now);

@@ -100,13 +100,16 @@ impl Broker {
         let mut link = self.connect().await?;
         let mut offsets = Vec::new();
         for queue in 0..self.queues {
-            let reply =
-                accepted(link.call(self.request(code, queue)).await?).context("cannot read offsets")?;
-            // Apache RocketMQ can answer -1 for a queue that was never written.
-            offsets.push(reply.header.required::<i64>("offset")?.max(0) as u64);
+            offsets.push(offset_in(link.call(self.request(code, queue)).await?)?);
         }
         Ok(offsets)
     }
+}
+
+pub fn offset_in(reply: Command) -> Result<u64> {
+    let reply = accepted(reply).context("cannot read offsets")?;
+    // Apache RocketMQ can answer -1 for a queue that was never written.
+    Ok(reply.header.required::<i64>("offset")?.max(0) as u64)
 }
 
 async fn nameserver(options: &Options) -> Result<Link> {
