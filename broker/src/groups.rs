@@ -7,11 +7,13 @@ use apogee_common::{QueueId, QueueOffset, Timestamp, names};
 use apogee_store::Bounds;
 
 use crate::broker::Turn;
-use crate::config::{MAX_GROUPS, MAX_RETRY_STEPS};
+use crate::config::{MAX_GROUPS, MAX_QUEUES, MAX_RETRY_STEPS};
 use crate::error::quoted;
 use crate::members::is_strict;
 use crate::topics::check_queue_count;
 use crate::{AttributePatch, Broker, Change, Error};
+
+const MAX_PROGRESS_QUEUES: usize = MAX_QUEUES as usize;
 
 /// How far a group has come in one queue.
 #[derive(Clone, Debug)]
@@ -104,6 +106,7 @@ impl Broker {
     }
 
     /// Every queue of `topic`; or, with none, of each topic that the group subscribes to or has offsets in.
+    /// If they are too many for one answer, those that were never used are left out.
     pub async fn group_progress(
         &self,
         group: &str,
@@ -130,6 +133,13 @@ impl Broker {
                         QueueProgress { topic: name.clone(), queue, bounds, committed, consumed_up_to: None },
                     )
                 }));
+                if queues.len() > MAX_PROGRESS_QUEUES {
+                    queues.retain(|(_, queue)| queue.committed.is_some() || queue.bounds.next.0 > 0);
+                }
+                if queues.len() > MAX_PROGRESS_QUEUES {
+                    let what = "the group's queues, unless you ask for one topic at a time,";
+                    return Err(Error::Limit { what, limit: MAX_PROGRESS_QUEUES });
+                }
             }
             Ok(queues)
         });

@@ -163,3 +163,26 @@ fn a_group_that_may_not_be_created_or_may_not_consume_is_told_so() {
     wire.ok(Command::request(request::UPSERT_GROUP).body(r#"{"groupName":"billing","consumeEnable":false}"#));
     wire.refused(pull("orders", 0, 0, "*"), response::NO_PERMISSION, "billing");
 }
+
+#[test]
+fn a_group_with_more_queues_than_one_answer_holds_is_told_of_those_in_use() {
+    let server = Server::serve(&[]);
+    let mut wire = Wire::to(server.broker());
+    for topic in ["orders", "payments"] {
+        wire.ok(create_topic(topic, 40_000));
+        wire.ok(commit(topic, 7, 0));
+    }
+    let stats = wire.ok(Command::request(request::GROUP_STATS).field("consumerGroup", "billing"));
+    assert_eq!(str::from_utf8(&stats.body).unwrap().matches("queueId").count(), 2);
+}
+
+#[test]
+fn held_pulls_are_charged_for_their_filters() {
+    let server = Server::serve(&[]);
+    let mut wire = Wire::to(server.broker());
+    wire.ok(create_topic("orders", 1));
+    let held =
+        pull_with(HAS_SUBSCRIPTION | MAY_HOLD, "orders", 0, 0).field("subscription", "t||".repeat(10_000));
+    (0..70).for_each(|_| _ = wire.start(held.clone()).unwrap());
+    wire.refused(held, response::BUSY, "too many");
+}

@@ -6,6 +6,7 @@ mod crashes;
 mod damage;
 mod doctor;
 mod filters;
+mod held;
 mod routes;
 mod sending;
 mod starting;

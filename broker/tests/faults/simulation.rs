@@ -293,7 +293,8 @@ impl World {
     }
 
     fn flush(&mut self) {
-        if self.rig.writer.flush().is_ok() {
+        let before = self.rig.broker.commit_point();
+        if self.rig.writer.flush().is_ok() && self.rig.broker.commit_point() > before {
             self.consume();
         }
     }
@@ -303,6 +304,7 @@ impl World {
             let index = self.random.usize(..self.calls.len());
             self.poll(index);
             self.flush();
+            let _ = self.rig.maintenance.step(self.rig.now);
         }
     }
 
@@ -346,7 +348,8 @@ impl World {
     }
 
     fn audit(&mut self) {
-        self.flush();
+        self.rig.writer.flush().unwrap();
+        self.consume();
         let [transactions, timers, dead_letters] =
             [HeldKind::Transaction, HeldKind::Timer, HeldKind::DeadLetter]
                 .map(|kind| self.rig.drive(self.rig.caller().list(kind)).unwrap());
@@ -360,7 +363,8 @@ impl World {
         self.rig.now = self.rig.now + seconds(30 * 86_400);
         self.promises.clock_shows(self.rig.now);
         self.rig.tidy();
-        self.rig.drive(self.rig.caller().fire_all()).unwrap();
+        self.call(self.rig.caller().fire_all(), |_, fired| fired.unwrap());
+        self.finish_calls();
         self.audit();
         self.rig.drive(self.rig.broker.clone().expire_dead_letters(self.rig.now)).unwrap();
         for kind in [HeldKind::Timer, HeldKind::DeadLetter] {

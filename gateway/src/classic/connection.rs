@@ -32,6 +32,8 @@ use super::send::{self, Stage};
 /// Requests that wait, most of them held pulls: one for each queue that a consumer reads.
 const MAX_PENDING: usize = 100_000;
 const MAX_PENDING_BYTES: usize = 32 << 20;
+/// A filter takes up to about this many times its text once it is parsed.
+const FILTER_GROWTH: usize = 16;
 /// While this many requests other than pulls wait, no more frames are handled: each may hold a large answer.
 const MAX_OWED: usize = 32;
 /// How long a connection that is ending may take to deliver what it owes.
@@ -279,7 +281,8 @@ impl<'a> Connection<'a> {
         } else {
             let command = Command { header: self.header.clone(), body: Bytes::copy_from_slice(body) };
             self.sequence_sends();
-            self.begin(command, length);
+            let filter_bytes = command.header.get("subscription").map_or(0, str::len);
+            self.begin(command, length + FILTER_GROWTH * filter_bytes);
         }
         self.inbox.advance(length);
         Ok(true)
