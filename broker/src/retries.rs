@@ -8,13 +8,13 @@ use apogee_common::catalog::{GroupConfig, RetryPolicy};
 use apogee_common::message_id::{offset_id, parse_offset_id};
 use apogee_common::record::Content;
 use apogee_common::{LogPosition, QueueId, QueueKey, Timestamp, TopicId, names, properties};
-use apogee_store::{Fate, Outcome, PayloadBuf};
+use apogee_store::{Fate, Outcome, PayloadBuf, Store};
 
 use crate::broker::Turn;
 use crate::copy::{content, property, rewrite};
 use crate::query::{Found, read_position};
 use crate::topics::{plain_topic, put_topic};
-use crate::{Broker, Delay, Error};
+use crate::{Broker, Catalog, Delay, Error};
 
 /// Clients send this limit when their user has set none.
 const CLIENTS_DEFAULT_RETRIES: i32 = 16;
@@ -38,6 +38,8 @@ pub struct SendBack<'a> {
     pub id: Option<&'a str>,
     pub backoff: Backoff,
     pub max_retries: Option<i32>,
+    /// How often it has failed, if its consumer also retried it in place.
+    pub attempts: i32,
     pub error: &'a str,
     pub store_host: SocketAddr,
 }
@@ -64,7 +66,7 @@ impl SendBack<'_> {
                 original(properties::ORIGINAL_ID, first_id.as_str().as_bytes()),
                 (properties::LAST_ERROR, error.as_bytes()),
             ];
-            let reconsume_times = failed.reconsume_times.max(0).saturating_add(1);
+            let reconsume_times = failed.reconsume_times.max(0).saturating_add(1).max(self.attempts);
             rewrite(Content { topic, queue, reconsume_times, ..failed }, &changes)
         };
         // The message matters more than the reason, if there is no room for both.
@@ -73,7 +75,7 @@ impl SendBack<'_> {
 }
 
 /// The wait after a failure of a message that had been retried `retries` times.
-fn delay_after(policy: &RetryPolicy, retries: u32, longest: Duration) -> Delay {
+fn delay_after(policy: &RetryPolicy, retries: u32) -> Delay {
     let ms = match policy {
         RetryPolicy::Steps { delays_ms } if !delays_ms.is_empty() => {
             delays_ms[(retries as usize).min(delays_ms.len() - 1)]
@@ -83,7 +85,7 @@ fn delay_after(policy: &RetryPolicy, retries: u32, longest: Duration) -> Delay {
         }
         _ => return Delay::Level(FIRST_RETRY_LEVEL + u64::from(retries)),
     };
-    Delay::For(Duration::from_millis(ms).min(longest))
+    Delay::For(Duration::from_millis(ms))
 }
 
 fn max_retries(group: &GroupConfig, clients: Option<i32>) -> i32 {
@@ -112,11 +114,8 @@ impl Broker {
     pub async fn send_back(&self, back: SendBack<'_>, now: Timestamp) -> Result<(), Error> {
         let (position, store_host, retry_topic) =
             (back.position, back.store_host, names::retry_topic(back.group));
-        if let Backoff::After(delay) = back.backoff {
-            delay.check(&self.config, now)?;
-        }
         let name = retry_topic.clone();
-        let look = move |store: &apogee_store::Store<crate::Catalog>| {
+        let look = move |store: &Store<Catalog>| {
             let topic = store.sequencer().state().topic(&name).ok().map(|topic| topic.id);
             let is_this_groups = |fate: &Fate| topic.map(Outcome::SentBack) == Some(fate.outcome);
             let earlier = store.last_fate(position, REPEATS_WITHIN_SEGMENTS, is_this_groups)?;
@@ -170,7 +169,13 @@ impl Broker {
             self.check_timer_quota(turn, queue, retry_topic)?;
             let delay = match back.backoff {
                 Backoff::After(delay) => delay,
-                _ => delay_after(&group.retry_policy, retries as u32, self.config.max_delay),
+                _ => delay_after(&group.retry_policy, retries as u32),
+            };
+            // Refusing a delay that is too long would only have the message fail again.
+            let delay = if delay.check(&self.config, now).is_ok() {
+                delay
+            } else {
+                Delay::For(self.config.max_delay)
             };
             let copy = back.copy(failed, retry_topic, queue.queue)?;
             self.schedule(turn, queue, copy.as_payload(), delay.due(&self.config, now), now)
@@ -187,12 +192,11 @@ mod tests {
 
     #[test]
     fn each_policy_backs_off_and_stays_at_its_longest() {
-        let delays =
-            |policy| [0, 1, 2, 99].map(|retries| delay_after(&policy, retries, Duration::from_secs(60)));
+        let delays = |policy| [0, 1, 2, 99].map(|retries| delay_after(&policy, retries));
         let ms = |ms| Delay::For(Duration::from_millis(ms));
         assert_eq!(delays(RetryPolicy::Default), [3, 4, 5, 102].map(Delay::Level));
         assert_eq!(
-            delays(RetryPolicy::Steps { delays_ms: vec![5, u64::MAX] }),
+            delays(RetryPolicy::Steps { delays_ms: vec![5, 60_000] }),
             [5, 60_000, 60_000, 60_000].map(ms)
         );
         let exponential = RetryPolicy::Exponential { initial_ms: 10, max_ms: 500, multiplier: 3 };

@@ -271,7 +271,8 @@ fn a_lock_outlives_a_kill_and_only_its_holder_can_release_it() {
     let mut server = Server::serve(&[]);
     Wire::to(server.broker()).ok(create_topic("orders", 1));
     let ask = |server: &Server, code, client: &str| {
-        let queues = json!([{ "topic": "orders", "brokerName": "broker-a", "queueId": 0 }, { "topic": "orders", "queueId": 1 }]);
+        let queues =
+            [0, 1].map(|queue| json!({ "topic": "orders", "brokerName": "broker-a", "queueId": queue }));
         let body = json!({ "consumerGroup": "billing", "clientId": client, "mqSet": queues });
         let reply = Wire::to(server.broker()).ok(Command::request(code).json(&body));
         serde_json::from_slice::<Value>(&reply.body)

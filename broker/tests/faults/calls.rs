@@ -98,8 +98,16 @@ impl Caller {
     /// The error that it gives is the position, so each copy tells which delivery it is of.
     pub async fn send_back(self, position: LogPosition, backoff: Backoff) -> Result<(), Error> {
         let (error, store_host) = (&position.to_string(), HOST.into());
-        let back =
-            SendBack { group: GROUP, position, id: None, backoff, max_retries: None, error, store_host };
+        let back = SendBack {
+            group: GROUP,
+            position,
+            id: None,
+            backoff,
+            max_retries: None,
+            attempts: 0,
+            error,
+            store_host,
+        };
         self.broker.send_back(back, self.now).await
     }
 

@@ -23,7 +23,7 @@ pub fn config() -> Config {
         dead_letter_retention: seconds(1000),
         max_timers_per_topic: 12,
         max_transactions_per_group: 12,
-        max_dead_letters_per_group: 5,
+        max_dead_letters_per_group: 2,
         deduplicate_sends: true,
         ..Config::default()
     }

@@ -57,6 +57,7 @@ pub(super) async fn send_back(client: &Client, header: &Header) -> Answer {
         id: header.get("originMsgId"),
         backoff,
         max_retries: header.optional("maxReconsumeTimes")?,
+        attempts: header.optional("attempts")?.unwrap_or(0),
         error: header.get("error").unwrap_or(""),
         store_host: client.store_host,
     };
