@@ -18,7 +18,7 @@ const WINDOW: Duration = Duration::from_secs(120);
 /// Over all topics. At more than some 4,000 deduplicated sends a second, this is what ends the window.
 const MAX_SENDS: usize = 500_000;
 const SENDS_PER_RECORD: usize = 10_000;
-const ATTRIBUTE: &str = "deduplicate";
+pub(crate) const ATTRIBUTE: &str = "deduplicate";
 
 pub(crate) type Fingerprint = [u64; 2];
 

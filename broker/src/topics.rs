@@ -6,7 +6,11 @@ use apogee_store::Bounds;
 
 use crate::broker::Turn;
 use crate::config::{MAX_ATTRIBUTE_BYTES, MAX_QUEUES, MAX_TOPICS};
-use crate::{Broker, Change, Error};
+use crate::error::quoted;
+use crate::{Broker, Change, Error, repeats};
+
+/// The attributes that mean something to us. Any other is only kept.
+const SWITCHES: [&str; 2] = [repeats::ATTRIBUTE, "strict.subscriptions"];
 
 /// Attributes to set, and with `None` to remove. Those that it does not name stay.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +21,14 @@ impl AttributePatch {
         let mut attributes = attributes.cloned().unwrap_or_default();
         for (key, value) in self.0 {
             match value {
+                Some(value)
+                    if SWITCHES.contains(&&*key) && !["true", "false"].contains(&&*value.to_lowercase()) =>
+                {
+                    return Err(Error::Invalid(format!(
+                        "the attribute `{key}` is true or false, not `{}`",
+                        quoted(&value)
+                    )));
+                }
                 Some(value) => attributes.insert(key, value),
                 None => attributes.remove(&key),
             };

@@ -1,7 +1,7 @@
 //! Transactions, timers, retries, locks and repeats, frame by frame: the edges that no client's happy path meets.
 
 use std::collections::BTreeSet;
-use std::io;
+use std::io::{self, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use apogee_common::batch::Item;
@@ -12,7 +12,7 @@ use apogee_common::{Timestamp, properties};
 use serde_json::{Value, json};
 
 use crate::support::{Server, wait_until};
-use crate::wire::{Wire, create_topic, number, one_way, pull, send};
+use crate::wire::{Wire, create_topic, frame, number, one_way, pull, send};
 
 const COMMIT: i32 = 8;
 const ROLLBACK: i32 = 12;
@@ -291,7 +291,9 @@ fn a_lock_outlives_a_kill_and_only_its_holder_can_release_it() {
 fn a_repeated_send_gets_the_first_reply_whatever_its_queue_even_after_a_kill() {
     let mut server = Server::serve(&[]);
     let mut wire = Wire::to(server.broker());
-    wire.ok(create_topic("orders", 2).field("attributes", "+deduplicate=true"));
+    let create = |attributes| create_topic("orders", 2).field("attributes", attributes);
+    wire.refused(create("+deduplicate=yes"), response::INVALID_PARAMETER, "true or false");
+    wire.ok(create("+deduplicate=true"));
     let named = |queue, body| send("orders", queue, body).field("i", encoded("UNIQ_KEY=a"));
     let first = wire.ok(named(0, "a"));
     server.kill();
@@ -312,6 +314,27 @@ fn a_repeated_send_gets_the_first_reply_whatever_its_queue_even_after_a_kill() {
     assert_eq!(ids(&mut wire, "orders"), ["a", "another body"]);
     (0..2).for_each(|_| drop(wire.ok(message("plain", "a", ""))));
     assert_eq!(ids(&mut wire, "plain"), ["a", "a"]);
+}
+
+#[test]
+fn a_client_can_reply_to_a_hundred_of_its_own_requests_at_once() {
+    let server = Server::serve(&["--auto-create-topics", "false"]);
+    let mut wire = producer(&server);
+    let reply = |requester: &str| {
+        let mut reply =
+            message("DefaultCluster_REPLY_TOPIC", "pong", &format!("REPLY_TO_CLIENT={requester}"));
+        reply.header.envelope.code = request::REPLY_SHORT;
+        reply
+    };
+    wire.refused(reply("nobody"), response::SYSTEM_ERROR, "no heartbeat");
+    let replies: Vec<_> = (0..100).map(|_| wire.start(reply("a")).unwrap()).collect();
+    for push in replies.iter().map(|_| wire.notice()).collect::<Vec<_>>() {
+        assert_eq!((push.code(), &*push.body), (request::PUSH_REPLY, &b"pong"[..]));
+        wire.stream
+            .write_all(&frame(&Command::response(response::SUCCESS).answering(push.header.envelope)))
+            .unwrap();
+    }
+    replies.into_iter().for_each(|opaque| assert_eq!(wire.reply(opaque).unwrap().code(), response::SUCCESS));
 }
 
 /// Sends timers, and halves with their commits, until the connection ends.

@@ -18,13 +18,13 @@ fn stopped() -> (SimulatedDisk, Topics) {
 }
 
 /// Flips a bit in the log at `position`.
-fn flip(disk: &SimulatedDisk, position: LogPosition) {
+pub fn flip(disk: &SimulatedDisk, position: LogPosition) {
     let base = |name: &String| name["commitlog/".len()..][..20].parse::<u64>().unwrap();
     let name = files(disk, ".log").into_iter().rfind(|name| base(name) <= position.0).unwrap();
     disk.tamper(&name, |bytes| bytes[(position.0 - base(&name)) as usize] ^= 0x10);
 }
 
-fn run_salvage(disk: &SimulatedDisk) -> Salvaged {
+pub fn run_salvage(disk: &SimulatedDisk) -> Salvaged {
     salvage(Arc::new(disk.clone()), |_| {}).unwrap()
 }
 

@@ -48,7 +48,7 @@ fn whichever_sync_fails_nothing_acknowledged_is_lost() {
 }
 
 /// Sends until the disk refuses, and returns the bodies that were acknowledged.
-fn fill(rig: &mut Rig, free_bytes: u64) -> Vec<String> {
+pub fn fill(rig: &mut Rig, free_bytes: u64) -> Vec<String> {
     rig.disk.set_free_bytes(Some(free_bytes));
     let mut acknowledged = Vec::new();
     loop {

@@ -5,6 +5,7 @@
 mod calls;
 mod damage;
 mod disk_errors;
+mod held;
 mod model;
 mod power_cuts;
 mod promises;

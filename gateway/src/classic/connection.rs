@@ -34,7 +34,7 @@ const MAX_PENDING: usize = 100_000;
 const MAX_PENDING_BYTES: usize = 32 << 20;
 /// A filter takes up to about this many times its text once it is parsed.
 const FILTER_GROWTH: usize = 16;
-/// While this many requests other than pulls wait, no more frames are handled: each may hold a large answer.
+/// While this many requests wait for the broker itself, no more frames are handled: each may hold a large answer.
 const MAX_OWED: usize = 32;
 /// How long a connection that is ending may take to deliver what it owes.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
@@ -61,7 +61,7 @@ struct Connection<'a> {
     unconfirmed: Unconfirmed,
     pending: FuturesUnordered<BoxFuture<'a, Done>>,
     pending_bytes: usize,
-    /// Pending requests other than pulls, which are worth waiting for before closing.
+    /// Requests that wait for the broker itself, which are worth waiting for before closing.
     owed: FuturesUnordered<BoxFuture<'a, Done>>,
     /// Held replies also wait while this many new topics are being made routable.
     publishing: usize,
@@ -304,7 +304,11 @@ impl<'a> Connection<'a> {
 
     fn begin(&mut self, command: Command, bytes: usize) {
         let (client, envelope) = (self.client, command.header.envelope);
-        let is_pull = matches!(envelope.code, request::PULL | request::LITE_PULL);
+        // These wait for other clients. A reply's requester may even be this one, which then has to be read.
+        let is_held = matches!(
+            envelope.code,
+            request::PULL | request::LITE_PULL | request::REPLY | request::REPLY_SHORT
+        );
         let is_swamped =
             self.pending.len() + self.owed.len() >= MAX_PENDING || self.pending_bytes >= MAX_PENDING_BYTES;
         let mut answer = async move {
@@ -330,7 +334,7 @@ impl<'a> Connection<'a> {
         self.pending_bytes += bytes;
         match (&mut answer).now_or_never() {
             Some(done) => self.finish(done),
-            None if is_pull => {
+            None if is_held => {
                 // Java 4.9 waits out a pull's 30 seconds if its connection merely closes.
                 let cut_short = move || {
                     let refusal = Refusal::new(response::UNAVAILABLE, "the connection is closing");
