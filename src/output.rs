@@ -39,7 +39,7 @@ pub fn line(text: impl Display) -> Result<()> {
     Ok(writeln!(io::stdout().lock(), "{text}").map_err(StdoutError)?)
 }
 
-/// [`line`] while `progress` is shown, which may be on the same terminal.
+/// [`line()`] while `progress` is shown, which may be on the same terminal.
 pub fn line_under(progress: &ProgressBar, text: impl Display) -> Result<()> {
     static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());
     if *IS_TERMINAL { progress.suspend(|| line(text)) } else { line(text) }

@@ -7,10 +7,10 @@ use apogee_store::Bounds;
 use crate::broker::Turn;
 use crate::config::{MAX_ATTRIBUTE_BYTES, MAX_QUEUES, MAX_TOPICS};
 use crate::error::quoted;
-use crate::{Broker, Change, Error, repeats};
+use crate::{Broker, Change, Error, members, repeats};
 
 /// The attributes that mean something to us. Any other is only kept.
-const SWITCHES: [&str; 2] = [repeats::ATTRIBUTE, "strict.subscriptions"];
+const SWITCHES: [&str; 2] = [repeats::ATTRIBUTE, members::STRICT];
 
 /// Attributes to set, and with `None` to remove. Those that it does not name stay.
 #[derive(Clone, Debug, Default)]

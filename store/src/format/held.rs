@@ -72,7 +72,7 @@ impl Rank {
     }
 }
 
-/// What a held record's envelope says beside its [`Place`](super::Place).
+/// What a held record's envelope says beside what any message's does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hold {
     pub shelf: Shelf,
