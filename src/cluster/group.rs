@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use apogee_client::admin::{Admin, Group, GroupChange, RetryPolicy};
 use apogee_client::{Error, Start};
 use apogee_common::names;
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::values::{self, QueueName};
 use super::{Cluster, retry_policy, working};
-use crate::output::{Output, table};
+use crate::output::{Output, printable, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -124,7 +124,8 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         }
     };
     working(change).await?;
-    output.print(&to_json(&admin.group(&name).await?), || format!("{verb} the group {name}."))
+    let value = if output.json { to_json(&admin.group(&name).await?) } else { Value::Null };
+    output.print(&value, || format!("{verb} the group {name}."))
 }
 
 async fn list(admin: &Admin, all: bool, output: Output) -> Result<()> {
@@ -133,10 +134,29 @@ async fn list(admin: &Admin, all: bool, output: Output) -> Result<()> {
     output.print(&groups.iter().map(to_json).collect::<Vec<_>>(), || {
         let rows = groups.iter().map(|group| {
             let topics = Vec::from_iter(topics_in_use(group)).join(", ");
-            [group.name.clone(), group.members.len().to_string(), group.lag().to_string(), topics]
+            [
+                group.name.clone(),
+                group.members.len().to_string(),
+                lag(group).map_or("?".into(), |lag| lag.to_string()),
+                topics,
+            ]
         });
         table(["GROUP", "MEMBERS", "LAG", "TOPICS"], rows)
-    })
+    })?;
+    let errors = groups.iter().filter_map(|group| {
+        Some(printable(&format!(
+            "the lag of `{}` is unknown: {}",
+            group.name,
+            group.progress_error.as_ref()?
+        )))
+    });
+    let errors: Vec<_> = errors.collect();
+    ensure!(errors.is_empty(), errors.join("\n"));
+    Ok(())
+}
+
+fn lag(group: &Group) -> Option<u64> {
+    group.progress_error.is_none().then(|| group.lag())
 }
 
 fn show(group: &Group, output: Output) -> Result<()> {
@@ -212,7 +232,7 @@ fn to_json(group: &Group) -> Value {
         "max_retries": group.max_retries,
         "retry_policy": retry_policy::text(&group.retry_policy),
         "attributes": group.attributes,
-        "lag": group.lag(),
+        "lag": lag(group),
         "members": Value::from_iter(members),
         "queues": Value::from_iter(queues),
     })

@@ -159,6 +159,8 @@ pub fn keys(held: &HeldMessage) -> String {
 pub async fn check_group(admin: &Admin, group: &str) -> Result<()> {
     match admin.group(group).await {
         Err(Error::NoGroup { .. }) => bail!("the group `{group}` does not exist; see `apogee group list`"),
-        found => Ok(found.map(drop)?),
+        // Only its progress can be refused, and that is asked of a group that exists.
+        Ok(_) | Err(Error::Refused { .. }) => Ok(()),
+        Err(error) => Err(error.into()),
     }
 }

@@ -1,17 +1,13 @@
 //! `apogee doctor`, as far as the command itself decides. What a broker finds is tested with the server.
 
-use std::io::{Read, Write};
-use std::net::TcpListener;
-
-use apogee_common::remoting::{Command, Header, request, response};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{Server, vacant_address, wait_until};
-use crate::{Shell, text, wire};
+use crate::{Shell, text};
 
 /// The findings, as the check, the subject and the brokers of each.
-fn findings(shell: Shell) -> Vec<Value> {
+pub fn findings(shell: Shell) -> Vec<Value> {
     let finished = shell.pipe(b"", "doctor --json");
     let report: Value = serde_json::from_slice(&finished.stdout).unwrap();
     let findings = report["findings"].as_array().unwrap();
@@ -76,51 +72,4 @@ fn a_broker_that_hangs_is_a_finding_and_the_others_are_still_examined() {
         json!(["durability-weakened", "flush", ["broker-a"]]),
     ];
     assert_eq!(findings(Shell(server.nameserver())), expected);
-}
-
-/// A nameserver that lists itself as a broker, and as one knows none of Apogee's requests. It lives as long
-/// as the test's process.
-fn foreign_cluster() -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap().to_string();
-    let cluster = json!({ "brokerAddrTable": {
-        "old": { "brokerName": "old", "brokerAddrs": { "0": address } },
-        "orphan": { "brokerName": "orphan", "brokerAddrs": { "1": address } },
-    } });
-    let serve = |mut stream: std::net::TcpStream, cluster: Value| -> std::io::Result<()> {
-        loop {
-            let mut frame = vec![0; 4];
-            stream.read_exact(&mut frame)?;
-            frame.resize(4 + u32::from_be_bytes(frame[..].try_into().unwrap()) as usize, 0);
-            stream.read_exact(&mut frame[4..])?;
-            let mut header = Header::default();
-            header.decode(&frame).unwrap();
-            let reply = match header.envelope.code {
-                request::CLUSTER_INFO => Command::response(response::SUCCESS).json(&cluster),
-                request::MAX_OFFSET => Command::response(response::SUCCESS).field("offset", 0),
-                code => Command::unsupported(code),
-            };
-            stream.write_all(&wire::frame(&reply.answering(header.envelope)))?;
-        }
-    };
-    std::thread::spawn(move || {
-        for stream in listener.incoming().flatten() {
-            let cluster = cluster.clone();
-            std::thread::spawn(move || serve(stream, cluster));
-        }
-    });
-    address
-}
-
-#[test]
-fn a_broker_that_is_not_apogee_is_named_as_the_reason() {
-    let address = foreign_cluster();
-    let shell = Shell(&address);
-    for command in ["transaction list", "transaction commit ID", "timer list", "dlq redrive billing --all"] {
-        shell.fails(command, "this needs an Apogee broker");
-    }
-    assert_eq!(
-        findings(shell),
-        [json!(["no-master", "orphan", []]), json!(["broker-not-diagnosed", "old", []])]
-    );
 }

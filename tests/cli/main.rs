@@ -5,6 +5,7 @@ mod dead_letters;
 mod doctor;
 mod faults;
 mod portable;
+mod refusals;
 #[path = "../support/mod.rs"]
 mod support;
 mod timers;

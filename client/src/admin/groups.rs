@@ -34,6 +34,9 @@ pub struct Group {
     pub members: Vec<Member>,
     /// Its place in each queue of the topics that it reads, by topic and queue.
     pub progress: Vec<QueueProgress>,
+    /// Why a broker refused to give its progress, which then lacks that broker's queues, as its lag does.
+    /// Only [`Admin::groups`] returns such a group.
+    pub progress_error: Option<Error>,
 }
 
 impl Group {
@@ -80,7 +83,7 @@ impl QueueProgress {
 type Holders = Vec<(Broker, GroupData)>;
 
 impl Admin {
-    /// Every group, by name.
+    /// Every group, by name. One whose progress a broker refuses to give is [marked](Group::progress_error).
     pub async fn groups(&self) -> Result<Vec<Group>> {
         let described =
             self.all_groups().await?.into_iter().map(|(name, holders)| self.describe(name, holders));
@@ -89,7 +92,8 @@ impl Admin {
 
     /// One group.
     pub async fn group(&self, name: &str) -> Result<Group> {
-        self.describe(name.into(), self.group_holders(name).await?).await
+        let group = self.describe(name.into(), self.group_holders(name).await?).await?;
+        group.progress_error.clone().map_or(Ok(group), Err)
     }
 
     /// Deletes a group with its offsets and its retries. A live member creates it again.
@@ -144,7 +148,7 @@ impl Admin {
     }
 
     async fn describe(&self, name: String, holders: Holders) -> Result<Group> {
-        let (mut members, mut progress) = (BTreeMap::new(), Vec::new());
+        let (mut members, mut progress, mut progress_error) = (BTreeMap::new(), Vec::new(), None);
         let request = |code| Command::request(code).field("consumerGroup", &name);
         for (broker, _) in &holders {
             let (pool, address) = (&self.client.brokers, &broker.address);
@@ -156,8 +160,14 @@ impl Admin {
                     Member { id: data.client_id, address: data.client_addr, language: data.language };
                 members.entry(member.id.clone()).or_insert(member);
             }
-            let stats: OffsetTable<GroupStats> =
-                pool.ask(address, request(request::GROUP_STATS)).await?.json()?;
+            let stats: OffsetTable<GroupStats> = match pool.ask(address, request(request::GROUP_STATS)).await
+            {
+                Err(error @ Error::Refused { .. }) => {
+                    progress_error = Some(error);
+                    continue;
+                }
+                reply => reply?.json()?,
+            };
             progress.extend(stats.offset_table.into_iter().map(|(queue, stats)| QueueProgress {
                 topic: queue.0.topic,
                 queue: broker.queue(queue.0.queue_id),
@@ -176,6 +186,7 @@ impl Admin {
                 || SYSTEM_PREFIXES.iter().any(|start| name.starts_with(start)),
             members: members.into_values().collect(),
             progress,
+            progress_error,
             name,
         })
     }
