@@ -45,8 +45,7 @@ impl Policy<'_> {
         }
         let by_group = || match &group?.retry_policy {
             RetryPolicy::Default => None,
-            // RocketMQ's table of steps mirrors its delay levels, where the first retry takes the third.
-            RetryPolicy::Steps { delays_ms } => step(delays_ms, attempt.saturating_add(2)),
+            RetryPolicy::Steps { delays_ms } => step(delays_ms, attempt),
             RetryPolicy::Exponential { initial_ms, max_ms, multiplier } => {
                 Some(initial_ms.saturating_mul(multiplier.saturating_pow(attempt - 1)).min(*max_ms))
             }
