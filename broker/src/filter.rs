@@ -103,7 +103,8 @@ fn remembered(expression: &str) -> Result<Arc<Condition>, Error> {
     })
 }
 
-/// A client's text, cut to what a message can quote. Unlike in a name, quotes and other alphabets belong there.
+/// A client's text, cut to what a message can quote. Unlike in a name, quotes and other alphabets belong
+/// there.
 pub(crate) fn shown(text: &str) -> String {
     let escaped = |c: char| if c.is_control() { c.escape_default().collect() } else { String::from(c) };
     let more = text.chars().nth(MAX_SHOWN_CHARS).map(|_| "...".into());

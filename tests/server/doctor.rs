@@ -1,4 +1,5 @@
-//! What a broker finds wrong with itself. The checks that take minutes are tested in the broker, on a set clock.
+//! What a broker finds wrong with itself. The checks that take minutes are tested in the broker, on a set
+//! clock.
 
 use apogee_common::remoting::extensions::{Diagnosis, Finding};
 use apogee_common::remoting::{Command, json, request, response};
@@ -9,7 +10,7 @@ use crate::wire::{Wire, about, bodies, commit, create_topic, number, pull, pull_
 
 /// Each subscription is a topic, a kind of filter and an expression.
 fn heartbeat_of(group: &str, client: &str, subscriptions: &[[&str; 3]]) -> Command {
-    let data = |[topic, kind, expression]: &[&str; 3]| json!({ "topic": topic, "expressionType": kind, "subString": expression });
+    let data = |it: &[&str; 3]| json!({ "topic": it[0], "expressionType": it[1], "subString": it[2] });
     let consumer =
         json!({ "groupName": group, "subscriptionDataSet": Vec::from_iter(subscriptions.iter().map(data)) });
     Command::request(request::HEARTBEAT).json(&json!({ "clientID": client, "consumerDataSet": [consumer] }))

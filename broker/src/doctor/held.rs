@@ -131,8 +131,8 @@ impl Sample {
                     count(self.count, "timer")
                 ),
                 format!(
-                    "See that the disk takes writes and keeps up, and spread out timers that are due together. \
-                     `apogee timer list {owner}` shows them."
+                    "See that the disk takes writes and keeps up, and spread out timers that are due \
+                     together. `apogee timer list {owner}` shows them."
                 ),
             ),
             Purpose::DeadLetter => (
@@ -146,8 +146,8 @@ impl Sample {
                     }
                 ),
                 format!(
-                    "See them with `apogee dlq list {owner}`. Mend the cause and run `apogee dlq redrive {owner} \
-                     --all`, or `apogee dlq discard {owner} --all`."
+                    "See them with `apogee dlq list {owner}`. Mend the cause and run `apogee dlq redrive \
+                     {owner} --all`, or `apogee dlq discard {owner} --all`."
                 ),
             ),
             Purpose::Pending if age.min(uptime) < CHECK_PATIENCE => return None,
@@ -163,23 +163,26 @@ impl Sample {
             Purpose::Parked => (
                 format!("It has {transactions} with no outcome after the last check."),
                 format!(
-                    "See {}, and run `apogee transaction commit ID` or `rollback ID` for each. Or mend the checker, \
-                     and run `apogee transaction recheck --group {owner} --parked`.",
+                    "See {}, and run `apogee transaction commit ID` or `rollback ID` for each. Or mend the \
+                     checker, and run `apogee transaction recheck --group {owner} --parked`.",
                     list("parked")
                 ),
             ),
             Purpose::LateCommit => (
                 format!(
-                    "It committed {transactions} after the rollback, so consumers lack what may have happened."
+                    "It committed {transactions} after the rollback, so consumers lack what may have \
+                     happened."
                 ),
                 format!(
-                    "See {}. `apogee transaction commit ID` publishes one, and `apogee transaction rollback ID` dismisses it.",
+                    "See {}. `apogee transaction commit ID` publishes one, and `apogee transaction \
+                     rollback ID` dismisses it.",
                     list("late-commit")
                 ),
             ),
             Purpose::LateRollback => (
                 format!(
-                    "It rolled back {transactions} after the commit, so consumers have what may not have happened."
+                    "It rolled back {transactions} after the commit, so consumers have what may not have \
+                     happened."
                 ),
                 format!(
                     "See {}. Undo each one's effects, and dismiss it with `apogee transaction commit ID`.",

@@ -18,6 +18,8 @@ pub(super) struct Lag {
     pub queue: QueueKey,
     pub bounds: Bounds,
     pub committed: Option<QueueOffset>,
+    /// An operator moved the offset, and no consumer has pulled from there yet.
+    pub is_reset: bool,
     /// The client that has it locked, to consume it in order.
     pub holder: Option<Arc<str>>,
     /// An operator has forbidden the group to consume, or the topic to be read.
@@ -75,11 +77,12 @@ impl<'a> Survey<'a> {
             || catalog.groups.get(group).is_some_and(|group| !group.consume_enabled);
         let to = topic.config.queues.read.min(from + QUEUES_PER_TURN);
         lags.extend((from..to).map(|queue| topic.queue(QueueId(queue))).filter_map(|queue| {
-            let (bounds, committed) =
-                (turn.bounds(queue), catalog.committed(group, queue).map(|it| it.offset));
+            let (bounds, committed) = (turn.bounds(queue), catalog.committed(group, queue));
+            let (is_reset, committed) =
+                (committed.is_some_and(|it| it.is_reset), committed.map(|it| it.offset));
             (committed.unwrap_or(bounds.first) < bounds.next).then(|| {
                 let holder = catalog.locks.get(group, queue).map(|lock| lock.client_id.clone());
-                Lag { queue, bounds, committed, holder, is_paused }
+                Lag { queue, bounds, committed, is_reset, holder, is_paused }
             })
         }));
         (from < to).then_some(to)
@@ -95,6 +98,7 @@ pub(super) mod tests {
             queue: QueueKey { queue: QueueId(queue), ..QueueKey::default() },
             bounds: Bounds { next: QueueOffset(next), ..Bounds::default() },
             committed: Some(QueueOffset(committed)),
+            is_reset: false,
             holder: None,
             is_paused: false,
         }

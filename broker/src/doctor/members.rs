@@ -59,8 +59,8 @@ pub(super) fn disagreement(group: &str, roll: &Roll) -> Option<Finding> {
     ))
 }
 
-/// A client has one connection for its heartbeats and pulls, and never returns to one that it has replaced. So
-/// two connections are two clients once each has been used since the other joined.
+/// A client has one connection for its heartbeats and pulls, and never returns to one that it has replaced.
+/// So two connections are two clients once each has been used since the other joined.
 fn shared_ids(group: &str, roll: &Roll) -> Option<Finding> {
     let mut by_id = BTreeMap::<_, Vec<&Presence>>::new();
     // Broadcast members share out nothing by id, and Java gives all those on one host the same.
@@ -79,9 +79,13 @@ fn shared_ids(group: &str, roll: &Roll) -> Option<Finding> {
         finding(
             "client-id-shared",
             group,
-            format!("Live clients have one id, so they take the same queues and each message is handled twice. {}.", shared.join(". ")),
-            "Give each process an instance name of its own: `setInstanceName` or `-Drocketmq.client.name` in Java, \
-             `WithInstance` in Go.",
+            format!(
+                "Live clients have one id, so they take the same queues and each message is handled twice. \
+                 {}.",
+                shared.join(". ")
+            ),
+            "Give each process an instance name of its own: `setInstanceName` or `-Drocketmq.client.name` \
+             in Java, `WithInstance` in Go.",
         )
     })
 }
@@ -111,7 +115,8 @@ pub(crate) fn refusal(group: &str, newcomer: &Member, member: &Member) -> Error 
 
 fn strict_fix(group: &str) -> String {
     format!(
-        "Subscribe as the members do, stop them first, or run `apogee group update {} --remove-attribute {STRICT}`.",
+        "Subscribe as the members do, stop them first, or run `apogee group update {} --remove-attribute \
+         {STRICT}`.",
         shell_word(group)
     )
 }

@@ -89,7 +89,8 @@ fn reader_after(broker: &Broker, group: &str) -> Option<(String, Vec<String>)> {
     let roll = broker.members.lock().roll(&group);
     let subscribed: BTreeSet<_> =
         roll.present.iter().flat_map(|present| present.member.subscriptions.keys()).collect();
-    // Dead letters have a retention of their own, and a group that has moved on to other topics wants no more.
+    // Dead letters have a retention of their own, and a group that has moved on to other topics wants no
+    // more.
     topics.retain(|topic| {
         !topic.starts_with(names::DEAD_LETTER_PREFIX) && (subscribed.is_empty() || subscribed.contains(topic))
     });
@@ -99,14 +100,18 @@ fn reader_after(broker: &Broker, group: &str) -> Option<(String, Vec<String>)> {
 fn lost(group: &str, topic: &str, lags: &[Lag]) -> Option<Finding> {
     let lost: u64 = lags.iter().map(Lag::lost).sum();
     (lost > 0).then(|| {
-        let (queues, [name, topic_name]) = (queues(lags.iter().filter(|lag| lag.lost() > 0)), [group, topic].map(shell_word));
+        let queues = queues(lags.iter().filter(|lag| lag.lost() > 0));
+        let [name, topic_name] = [group, topic].map(shell_word);
         finding(
             "lag-lost",
             group,
-            format!("Retention took {} from {queues} of `{topic}` before the group got there.", count(lost, "message")),
             format!(
-                "Start its consumers, or run `apogee group reset {name} {topic_name} --to earliest`, to go on with \
-                 what is left. If the group is no longer used, run `apogee group delete {name}`."
+                "Retention took {} from {queues} of `{topic}` before the group got there.",
+                count(lost, "message")
+            ),
+            format!(
+                "Start its consumers, or run `apogee group reset {name} {topic_name} --to earliest`, to go \
+                 on with what is left. If the group is no longer used, run `apogee group delete {name}`."
             ),
         )
     })
@@ -137,8 +142,8 @@ fn expiring(
             span(age),
         ),
         format!(
-            "Start or add consumers, or restart the broker with a larger `{flag}`. If the group is no longer used, \
-             run `apogee group delete {}`.",
+            "Start or add consumers, or restart the broker with a larger `{flag}`. If the group is no \
+             longer used, run `apogee group delete {}`.",
             shell_word(group)
         ),
     ))
@@ -168,7 +173,8 @@ mod tests {
         assert_eq!(check(53), None);
         assert_eq!(
             check(54).unwrap(),
-            "It is 7 messages behind in queue 1 of `orders`. The oldest was stored 54 hours ago, and `retention` is 3 days."
+            "It is 7 messages behind in queue 1 of `orders`. The oldest was stored 54 hours ago, and \
+             `retention` is 3 days."
         );
         assert_eq!(Horizon::new(&Usage::default(), Duration::MAX, NOW).time, Timestamp(0));
     }

@@ -68,7 +68,9 @@ impl Watch {
 
     pub(super) fn check(&self, broker_name: &str, now: Instant) -> impl Iterator<Item = Finding> {
         self.stalls.iter().flat_map(move |((group, topic), stalls)| {
-            stalls.unread(group, topic, now).into_iter().chain(stalls.stuck(group, topic, broker_name, now))
+            let stuck =
+                stalls.0.values().filter_map(move |stall| stall.stuck(group, topic, broker_name, now));
+            stalls.unread(group, topic, now).into_iter().chain(stuck)
         })
     }
 }
@@ -103,41 +105,38 @@ impl Stalls {
                 count(unread.iter().map(|stall| stall.lag.waiting()).sum(), "message"),
             ),
             format!(
-                "Find the members with `apogee group show {}`. Restart one that hangs, and see that all have the \
-                 same topics and the same allocation strategy.",
+                "Find the members with `apogee group show {}`. Restart one that hangs, and see that all \
+                 have the same topics and the same allocation strategy.",
                 shell_word(group)
             ),
         ))
     }
+}
 
-    fn stuck(
-        &self,
-        group: &str,
-        topic: &str,
-        broker_name: &str,
-        now: Instant,
-    ) -> impl Iterator<Item = Finding> {
-        self.0.iter().filter(move |(_, stall)| now.duration_since(stall.since) >= PATIENCE).filter_map(move |(queue, stall)| {
-            let (holder, offset) = (stall.lag.holder.as_ref()?, stall.lag.oldest());
-            Some(finding(
-                "ordered-queue-stuck",
-                group,
-                format!(
-                    "`{}` holds queue {queue} of `{topic}`, and for {} has not got past offset {offset}, with {} waiting.",
-                    shown(holder),
-                    span(now - stall.since),
-                    count(stall.lag.waiting(), "message"),
-                ),
-                format!(
-                    "See that client's log for why its handler fails or hangs. To skip the message, run `apogee group \
-                     reset {} {} --queue {} --offset {}`.",
-                    shell_word(group),
-                    shell_word(topic),
-                    shell_word(&format!("{broker_name}/{queue}")),
- offset + 1
-                ),
-            ))
-        })
+impl Stall {
+    fn stuck(&self, group: &str, topic: &str, broker_name: &str, now: Instant) -> Option<Finding> {
+        let (queue, offset, lasted) =
+            (self.lag.queue.queue, self.lag.oldest(), now.duration_since(self.since));
+        let holder = self.lag.holder.as_ref().filter(|_| lasted >= PATIENCE)?;
+        let problem = format!(
+            "`{}` holds queue {queue} of `{topic}`, and for {} has not got past offset {offset}, with {} \
+             waiting.",
+            shown(holder),
+            span(lasted),
+            count(self.lag.waiting(), "message"),
+        );
+        // Skipping once more would lose a message that has not even been tried.
+        let fix = if self.lag.is_reset {
+            "Restart that client. It has not pulled since the queue was reset, and so does not know.".into()
+        } else {
+            let [group, topic, queue] = [group, topic, &format!("{broker_name}/{queue}")].map(shell_word);
+            format!(
+                "See that client's log for why its handler fails or hangs. To skip the message, run \
+                 `apogee group reset {group} {topic} --queue {queue} --offset {}`.",
+                offset + 1
+            )
+        };
+        Some(finding("ordered-queue-stuck", group, problem, fix))
     }
 }
 
@@ -171,7 +170,8 @@ mod tests {
                 if second <= 30 { vec![0, 1, 2] } else { vec![1] },
             )
         });
-        let expected = "It has members, but for 2 minutes none has read queues 0, 2 of `orders`, with 8 messages waiting.";
+        let expected = "It has members, but for 2 minutes none has read queues 0, 2 of `orders`, with 8 messages \
+             waiting.";
         assert_eq!((found.len(), &*found[0].check, &*found[0].problem), (1, "queue-unread", expected));
     }
 
@@ -194,5 +194,7 @@ mod tests {
         assert_eq!((found.len(), &*found[0].check), (1, "ordered-queue-stuck"));
         assert!(found[0].problem.starts_with("`alice` holds queue 3 of `orders`"), "{found:?}");
         assert!(found[0].fix.contains("`apogee group reset billing orders --queue broker-a/3 --offset 8`"));
+        let found = watch(120, |_| (vec![locked(Lag { is_reset: true, ..lag(3, 8, 2000) })], vec![]));
+        assert!(found[0].fix.starts_with("Restart that client"), "{found:?}");
     }
 }

@@ -1,4 +1,5 @@
-//! The checks that take minutes or days, on a real broker and store whose clock is set and whose schedule is not run.
+//! The checks that take minutes or days, on a real broker and store whose clock is set and whose schedule is
+//! not run.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -115,8 +116,10 @@ async fn of_three_queues_one_is_read_one_is_not_and_one_is_stuck_under_its_lock(
     assert_eq!(
         clinic.findings(120).await,
         [
-            "ordered-queue-stuck billing: `alice` holds queue 2 of `orders`, and for 2 minutes has not got past offset 0, with 1 message waiting.",
-            "queue-unread billing: It has members, but for 2 minutes none has read queue 1 of `orders`, with 1 message waiting.",
+            "ordered-queue-stuck billing: `alice` holds queue 2 of `orders`, and for 2 minutes has not got \
+             past offset 0, with 1 message waiting.",
+            "queue-unread billing: It has members, but for 2 minutes none has read queue 1 of `orders`, \
+             with 1 message waiting.",
         ]
     );
     pull(&alice, 1).await;
@@ -152,9 +155,8 @@ async fn a_timer_is_late_five_seconds_after_its_time_and_not_once_it_has_fired()
     clinic.assert_healthy(64).await;
     assert_eq!(
         clinic.findings(65).await,
-        [
-            "timers-late orders: A timer was due 5 seconds ago, and is not delivered yet. The topic has 2 timers."
-        ]
+        ["timers-late orders: A timer was due 5 seconds ago, and is not delivered yet. The topic has 2 \
+             timers."]
     );
     let shelf = clinic.broker.store.sequencer().stocks(Purpose::Timer).next().unwrap().0;
     assert_eq!(clinic.broker.fire(shelf, clinic.time(65)).await, Ok(1));

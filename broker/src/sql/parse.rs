@@ -1,7 +1,7 @@
 //! Reads a condition, all of it, or says where it cannot.
 //!
-//! The tokens are `sqlparser`'s. Its expression parser is not used: it has no CONTAINS, takes properties such as
-//! `interval` for syntax, and builds a chain as deep as it is long, whatever its recursion limit.
+//! The tokens are `sqlparser`'s. Its expression parser is not used: it has no CONTAINS, takes properties such
+//! as `interval` for syntax, and builds a chain as deep as it is long, whatever its recursion limit.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
@@ -279,7 +279,8 @@ impl<'a> Parser<'a> {
     }
 
     fn is_at(&self, word: &str) -> bool {
-        matches!(self.peek(), Token::Word(found) if found.quote_style.is_none() && found.value.eq_ignore_ascii_case(word))
+        let Token::Word(found) = self.peek() else { return false };
+        found.quote_style.is_none() && found.value.eq_ignore_ascii_case(word)
     }
 
     fn take(&mut self, token: &Token) -> bool {
