@@ -1,8 +1,11 @@
 //! The Rust SDK against the real binary. Set `APOGEE_TEST_NAMESERVER` to run `portable` on another cluster.
 
 mod faults;
+mod ordering;
 mod portable;
 mod requests;
+mod retries;
+mod shop;
 #[path = "../support/mod.rs"]
 mod support;
 mod timers;
@@ -11,7 +14,7 @@ mod transactions;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use apogee_client::{Client, Consumer, Delivery, Message, Producer, Receipt};
+use apogee_client::{Client, Consumer, Delivery, Message, Producer, Receipt, StoredMessage};
 use futures_util::future::try_join_all;
 
 use crate::support::{PATIENCE, Server, eventually};
@@ -64,8 +67,8 @@ async fn next(consumer: &mut Consumer) -> Delivery {
     tokio::time::timeout(PATIENCE, consumer.next()).await.expect("a delivery in time").unwrap().unwrap()
 }
 
-fn text(delivery: &Delivery) -> String {
-    str::from_utf8(delivery.body()).unwrap().into()
+fn text(message: &StoredMessage) -> String {
+    str::from_utf8(message.body()).unwrap().into()
 }
 
 /// Acknowledges the next `count` deliveries, and returns their bodies.

@@ -3,67 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
-use apogee_client::{Client, Error, Message, Producer, Queue, Start};
-use apogee_common::remoting::{Command, Connection, bodies, json, request};
+use apogee_client::{Error, Message, Queue, Start};
 use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt};
 
-use crate::support::{Cluster, PATIENCE, eventually, unique};
+use crate::shop::Shop;
+use crate::support::{PATIENCE, eventually};
 use crate::{connect, next, numbered, send_all, take, take_numbered, text, wait_for_messages};
-
-struct Shop {
-    client: Client,
-    topic: String,
-    group: String,
-    cluster: Cluster,
-}
-
-impl Shop {
-    async fn without_topic() -> Self {
-        let cluster = Cluster::start();
-        Self {
-            client: connect(cluster.nameserver()).await,
-            topic: unique("orders"),
-            group: unique("billing"),
-            cluster,
-        }
-    }
-
-    async fn with_queues(count: u32) -> (Self, Producer) {
-        let shop = Self::without_topic().await;
-        shop.client.admin().create_topic(&shop.topic).queues(count).await.unwrap();
-        let producer = shop.client.producer(&shop.topic).await.unwrap();
-        (shop, producer)
-    }
-
-    fn member(&self) -> apogee_client::ConsumerBuilder {
-        self.client.consumer(&self.topic).group(&self.group)
-    }
-
-    async fn committed(&self) -> Vec<u64> {
-        let progress = self.client.admin().group(&self.group).await.unwrap().progress;
-        progress.iter().filter(|place| place.topic == self.topic).map(|place| place.committed).collect()
-    }
-
-    /// Sends to queue 0 what only another client would: any system flag and properties.
-    async fn send_raw(&self, topic: &str, system_flag: i32, properties: &str, body: &[u8]) {
-        let call = async |address: &str, request| {
-            let connection = Connection::open(address, PATIENCE, |_| Command::response(0)).await.unwrap();
-            let reply = connection.call(request, PATIENCE).await.unwrap();
-            assert_eq!(reply.code(), 0, "{}", reply.header.remark);
-            reply
-        };
-        let route =
-            call(self.cluster.nameserver(), Command::request(request::ROUTE).field("topic", &self.topic))
-                .await;
-        let route: bodies::Route = json::from_slice(&route.body).unwrap();
-        let fields =
-            [("a", "raw"), ("b", topic), ("c", "TBW102"), ("d", "4"), ("e", "0"), ("g", "1"), ("h", "0")];
-        let send = Command::request(request::SEND_SHORT).field("f", system_flag).field("i", properties);
-        let send = fields.iter().fold(send, |send, (key, value)| send.field(key, value)).body(body.to_vec());
-        call(&route.broker_datas[0].broker_addrs[&bodies::MASTER], send).await;
-    }
-}
 
 #[tokio::test]
 async fn a_consumer_waits_for_its_topic_and_gets_a_message_as_it_was_sent() {
@@ -158,6 +104,22 @@ async fn the_commit_never_passes_an_unacknowledged_message() {
 }
 
 #[tokio::test]
+async fn a_dropped_delivery_comes_back_even_if_next_keeps_being_cancelled() {
+    let (shop, producer) = Shop::with_queues(1).await;
+    send_all(&producer, ["fails once", "works"]).await;
+    let mut consumer = shop.member().backoff([Duration::ZERO]).await.unwrap();
+    drop(next(&mut consumer).await);
+    let mut seen = Vec::new();
+    eventually("both deliveries", async || {
+        seen.extend(consumer.next().now_or_never().flatten().map(Result::unwrap));
+        seen.len() == 2
+    })
+    .await;
+    let seen: BTreeSet<_> = seen.iter().map(|delivery| (text(delivery), delivery.attempt())).collect();
+    assert_eq!(seen, [("fails once".into(), 2), ("works".into(), 1)].into());
+}
+
+#[tokio::test]
 async fn a_consumer_starts_where_it_is_told_unless_its_group_has_a_place() {
     let (shop, producer) = Shop::with_queues(1).await;
     producer.send("old").await.unwrap();
@@ -226,6 +188,94 @@ async fn a_live_consumer_follows_a_reset() {
     assert_eq!(take(&mut consumer, 3).await, ["c", "d", "e"]);
     consumer.close().await.unwrap();
     assert_eq!(shop.committed().await, [1]);
+}
+
+#[tokio::test]
+async fn compressed_bodies_are_inflated_and_a_damaged_one_does_not_block_its_queue() {
+    const ZLIB_HELLO: &[u8] = b"\x78\x9c\xcb\x48\xcd\xc9\xc9\x07\x00\x06\x2c\x02\x15";
+    let (shop, producer) = Shop::with_queues(1).await;
+    shop.send_raw(&shop.topic, 0x301, "UNIQ_KEY\u{1}A", ZLIB_HELLO).await;
+    shop.send_raw(&shop.topic, 0x301, "UNIQ_KEY\u{1}B", b"not zlib").await;
+    producer.send("after").await.unwrap();
+
+    let mut member = shop.member().await.unwrap();
+    assert_eq!(take(&mut member, 2).await, ["hello", "after"]);
+    let letter = shop.dead_letters(1).await.remove(0);
+    assert_eq!((letter.id(), letter.body()), ("B", &b"not zlib"[..]));
+    assert!(letter.body_error().unwrap().contains("cannot be decompressed"));
+    eventually("the commit to pass it", async || shop.committed().await == [3]).await;
+
+    let mut alone = shop.client.consumer(&shop.topic).await.unwrap();
+    assert_eq!(take(&mut alone, 1).await, ["hello"]);
+    let error = tokio::time::timeout(PATIENCE, alone.next()).await.unwrap().unwrap().unwrap_err();
+    assert!(matches!(error, Error::Unreadable { offset: 1, .. }), "{error}");
+    assert_eq!(take(&mut alone, 1).await, ["after"]);
+}
+
+#[tokio::test]
+async fn an_sql_filter_takes_what_meets_it_and_so_do_its_retries() {
+    let (shop, producer) = Shop::with_queues(1).await;
+    let order = |(region, total): (&str, u32)| {
+        let message = Message::new(format!("{region} {total}")).tag("paid");
+        message.property("region", region).property("total", total.to_string())
+    };
+    send_all(&producer, [("eu", 50), ("us", 500), ("eu", 500), ("eu", 9)].map(order)).await;
+    let condition = "TAGS = 'paid' AND region = 'eu' AND total > 100";
+    let mut consumer = shop.member().sql(condition).await.unwrap();
+    next(&mut consumer).await.retry_after(Duration::ZERO).await.unwrap();
+    assert_eq!(take(&mut consumer, 1).await, ["eu 500"]);
+    send_all(&producer, [("us", 700), ("eu", 700)].map(order)).await;
+    assert_eq!(take(&mut consumer, 1).await, ["eu 700"]);
+    let mut alone = shop.client.consumer(&shop.topic).sql("total < 100").await.unwrap();
+    assert_eq!(take(&mut alone, 2).await, ["eu 50", "eu 9"]);
+}
+
+#[tokio::test]
+async fn a_filter_that_the_broker_cannot_read_fails_at_start_even_before_the_topic_exists() {
+    let shop = Shop::without_topic().await;
+    let error = shop.member().sql("total >").await.unwrap_err();
+    assert!(matches!(error, Error::Refused { code: 23, .. }), "{error}");
+    assert!(matches!(shop.client.admin().group(&shop.group).await, Err(Error::NoGroup { .. })));
+}
+
+#[tokio::test]
+async fn options_that_cannot_work_are_refused_with_the_fix() {
+    let shop = Shop::without_topic().await;
+    for (builder, fix) in [
+        (shop.member().tag("paid").sql("total > 1"), "TAGS = 'paid'"),
+        (shop.member().sql(" "), "leave it out"),
+        (shop.client.consumer(&shop.topic).broadcast(), "needs a group"),
+        (shop.member().max_attempts(0), "use 1"),
+        (shop.member().backoff([]), "at least one"),
+    ] {
+        let error = builder.await.unwrap_err().to_string();
+        assert!(error.contains(fix), "{error}");
+    }
+    let idle = shop.member().handle(0, async |_| Ok::<(), Error>(())).await;
+    assert!(matches!(idle, Err(Error::Invalid { .. })));
+}
+
+#[tokio::test]
+async fn every_member_of_a_broadcast_group_gets_every_message_and_retries_alone() {
+    let (shop, producer) = Shop::with_queues(4).await;
+    let member = || shop.member().broadcast().backoff([Duration::ZERO]);
+    let [mut first, mut second] = [member().await.unwrap(), member().await.unwrap()];
+    send_all(&producer, numbered(0..40)).await;
+    take_numbered(&mut first, 0..40).await;
+    take_numbered(&mut second, 0..40).await;
+    assert_eq!(shop.client.admin().group(&shop.group).await.unwrap().members.len(), 2);
+
+    producer.send("fails once").await.unwrap();
+    next(&mut first).await.retry("not yet").await.unwrap();
+    let again = next(&mut first).await;
+    assert_eq!((&*text(&again), again.attempt(), again.last_error()), ("fails once", 2, Some("not yet")));
+    assert!(again.dead_letter("never").await.unwrap_err().to_string().contains("skipped"));
+    assert_eq!(take(&mut second, 1).await, ["fails once"]);
+    producer.send("last").await.unwrap();
+    assert_eq!([take(&mut first, 1).await, take(&mut second, 1).await], [["last"], ["last"]]);
+
+    first.close().await.unwrap();
+    take_numbered(&mut member().await.unwrap(), 0..40).await;
 }
 
 #[tokio::test]

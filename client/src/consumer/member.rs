@@ -92,6 +92,10 @@ impl Member {
         if self.routes[0].shares.is_empty() {
             return Ok(());
         }
+        // At once, since a broker that is busy refusing pulls of queues that are gone is slow to list members.
+        let readable = BTreeSet::from_iter(self.routes[0].readable());
+        let still_there = self.readers.keys().filter(|(feed, queue)| *feed > 0 || readable.contains(queue));
+        self.assign(still_there.cloned().collect());
         let mut members = vec![self.subscription.client_id.clone()];
         if let Some(group) = &self.subscription.options.group.clone() {
             let all = self.members(group).await?;
