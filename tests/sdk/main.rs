@@ -67,7 +67,11 @@ async fn next(consumer: &mut Consumer) -> Delivery {
     tokio::time::timeout(PATIENCE, consumer.next()).await.expect("a delivery in time").unwrap().unwrap()
 }
 
-fn text(message: &StoredMessage) -> String {
+fn text(delivery: &Delivery) -> String {
+    body(delivery)
+}
+
+fn body(message: &StoredMessage) -> String {
     str::from_utf8(message.body()).unwrap().into()
 }
 

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use crate::shop::Shop;
 use crate::support::{PATIENCE, eventually};
-use crate::{next, send_all, take, text};
+use crate::{body, next, send_all, take, text};
 
 const KEYS: usize = 8;
 
@@ -52,7 +52,7 @@ impl Audit {
             async move {
                 let is_alone = journal.lock().unwrap().in_hand.insert(key.clone());
                 tokio::time::sleep(Duration::from_millis(2)).await;
-                let (mut journal, number) = (journal.lock().unwrap(), text(&message).parse().unwrap());
+                let (mut journal, number) = (journal.lock().unwrap(), body(&message).parse().unwrap());
                 journal.in_hand.remove(&key);
                 journal.overlaps += usize::from(!is_alone);
                 if number % 7 == 0 && message.failed_attempts() == 0 {
@@ -103,7 +103,7 @@ mod portable {
     #[tokio::test]
     async fn a_failing_message_holds_up_its_own_queue_until_it_is_a_dead_letter() {
         let (shop, producer) = Shop::with_queues(2).await;
-        send_all(&producer, ["poison", "behind it"].map(|body| Message::new(body).key("a"))).await;
+        send_all(&producer, ["poison", "behind it"].map(|text| Message::new(text).key("a"))).await;
         let mut consumer = shop.member().ordered().max_attempts(3).backoff([Duration::ZERO]).await.unwrap();
         for attempt in 1..=3 {
             let delivery = next(&mut consumer).await;
@@ -113,7 +113,7 @@ mod portable {
             delivery.retry("no").await.unwrap();
         }
         assert_eq!(take(&mut consumer, 1).await, ["behind it"]);
-        assert_eq!(Vec::from_iter(shop.dead_letters(1).await.iter().map(text)), ["poison"]);
+        assert_eq!(Vec::from_iter(shop.dead_letters(1).await.iter().map(body)), ["poison"]);
     }
 
     #[tokio::test]
@@ -127,7 +127,7 @@ mod portable {
         assert_eq!((&*text(&again), again.attempt()), ("poison", 2));
         again.retry("no").await.unwrap();
         assert_eq!(take(&mut consumer, 1).await, ["behind it"]);
-        assert_eq!(text(&shop.dead_letters(1).await[0]), "poison");
+        assert_eq!(body(&shop.dead_letters(1).await[0]), "poison");
     }
 
     #[tokio::test]

@@ -9,7 +9,7 @@ use futures_util::{FutureExt, StreamExt};
 
 use crate::shop::Shop;
 use crate::support::{PATIENCE, eventually};
-use crate::{connect, next, numbered, send_all, take, take_numbered, text, wait_for_messages};
+use crate::{next, numbered, send_all, take, take_numbered, text, wait_for_messages};
 
 #[tokio::test]
 async fn a_consumer_waits_for_its_topic_and_gets_a_message_as_it_was_sent() {

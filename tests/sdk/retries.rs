@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use crate::shop::Shop;
 use crate::support::{PATIENCE, eventually};
-use crate::{next, numbered, send_all, take, text};
+use crate::{body, next, numbered, send_all, take, text};
 
 const AT_ONCE: [Duration; 1] = [Duration::ZERO];
 
@@ -27,7 +27,7 @@ mod portable {
         let message = Message::new("fails").key("order-42").key("alice").tag("paid").property("region", "eu");
         let receipt = producer.send(message).await.unwrap();
         let is_the_same = |message: &StoredMessage| {
-            assert_eq!((&*text(message), message.topic()), ("fails", &*shop.topic));
+            assert_eq!((&*body(message), message.topic()), ("fails", &*shop.topic));
             assert_eq!((message.id(), message.tag()), (receipt.id(), Some("paid")));
             assert_eq!(Vec::from_iter(message.keys()), ["order-42", "alice"]);
             assert_eq!(Vec::from_iter(message.properties()), [("region", "eu")]);
@@ -63,7 +63,7 @@ mod portable {
         let again = next(&mut successor).await;
         assert_eq!((&*text(&again), again.attempt()), ("later", 2));
         assert!(failed_at.elapsed() >= Duration::from_millis(990), "it came early");
-        assert_eq!(Vec::from_iter(shop.dead_letters(1).await.iter().map(text)), ["hopeless"]);
+        assert_eq!(Vec::from_iter(shop.dead_letters(1).await.iter().map(body)), ["hopeless"]);
     }
 
     #[tokio::test]
@@ -208,7 +208,7 @@ async fn send_backs_that_a_crash_interrupts_make_one_copy_each() {
             deliveries.push(next(&mut consumer).await);
         }
         assert!(deliveries.iter().all(|delivery| delivery.attempt() == attempt));
-        assert_eq!(BTreeSet::from_iter(deliveries.iter().map(|delivery| text(delivery))).len(), COUNT);
+        assert_eq!(BTreeSet::from_iter(deliveries.iter().map(text)).len(), COUNT);
         let mut failing: Vec<_> = deliveries.into_iter().map(|it| tokio::spawn(it.retry("no"))).collect();
         failing.remove(0).await.unwrap().unwrap();
         tokio::task::block_in_place(|| shop.server().restart());
@@ -238,7 +238,7 @@ async fn a_send_back_whose_answer_never_came_makes_one_copy() {
 async fn a_handler_acknowledges_with_ok_and_fails_with_an_error_or_a_panic() {
     let (shop, producer) = Shop::on_apogee(1, &[]).await;
     send_all(&producer, ["works", "errs", "panics", "recovers"]).await;
-    let handler = async |message: StoredMessage| match (&*text(&message), message.failed_attempts()) {
+    let handler = async |message: StoredMessage| match (&*body(&message), message.failed_attempts()) {
         ("errs", _) | ("recovers", 0) => Err(anyhow::anyhow!("timed out").context("cannot charge")),
         ("panics", failed) => panic!("bug {failed}"),
         _ => Ok(()),
@@ -267,7 +267,7 @@ async fn a_worker_runs_no_more_handlers_than_it_may_and_lets_them_finish_when_it
     let handler = {
         let gate = gate.clone();
         move |message: StoredMessage| {
-            started.send(text(&message)).unwrap();
+            started.send(body(&message)).unwrap();
             gate.clone().acquire_owned().map(|permit| permit.map(|permit| permit.forget()))
         }
     };
