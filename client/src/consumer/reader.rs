@@ -1,5 +1,6 @@
 //! The task that reads one queue for as long as it is this consumer's.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -29,8 +30,8 @@ const HOLD: Duration = Duration::from_secs(10);
 const MIN_IDLE_PULL: Duration = Duration::from_millis(100);
 /// Acknowledgements gather for this long before they are committed.
 const COMMIT_DELAY: Duration = Duration::from_millis(100);
-/// An ordered queue that is held up for this long is pulled afresh, since only a pull learns of a reset.
-const MAX_TURN_WAIT: Duration = Duration::from_secs(5);
+/// While an ordered queue is held up.
+const RESET_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// What one pull from each of a consumer's queues may add up to, though each may bring one message.
 const PREFETCH_MESSAGES: usize = 16_384;
 const PREFETCH_BYTES: usize = 32 << 20;
@@ -193,12 +194,9 @@ impl Reader {
                     if !self.feed.takes(properties::get(record.content.properties, properties::TAG)) {
                         continue;
                     }
-                    let turn = match &self.turn {
-                        Some(turn) => match timeout(MAX_TURN_WAIT, turn.clone().acquire_owned()).await {
-                            Ok(permit) => permit.ok(),
-                            Err(_) => return Ok(()),
-                        },
-                        None => None,
+                    let turn = match self.wait_for_turn(source, record.placement.offset.0).await {
+                        Continue(turn) => turn,
+                        Break(()) => return Ok(()),
                     };
                     self.deliver(source, record, turn).await?;
                 }
@@ -211,6 +209,31 @@ impl Reader {
             sleep_until(asked_at + MIN_IDLE_PULL).await;
         }
         Ok(())
+    }
+
+    /// Breaks if the queue is reset meanwhile. Only a pull learns of that, so a long wait makes small ones.
+    async fn wait_for_turn(
+        &self,
+        source: Source<'_>,
+        offset: u64,
+    ) -> ControlFlow<(), Option<OwnedSemaphorePermit>> {
+        let Some(turn) = &self.turn else { return Continue(None) };
+        loop {
+            if let Ok(permit) = timeout(RESET_CHECK_INTERVAL, turn.clone().acquire_owned()).await {
+                return Continue(permit.ok());
+            }
+            let probe = Pull {
+                offset,
+                filter: &self.feed.filter,
+                max_messages: 1,
+                max_bytes: 1,
+                hold: Duration::ZERO,
+            };
+            if let Ok(Pulled::Moved { to }) = source.pull(probe).await {
+                self.update(|progress| progress.restart(Some(to)));
+                return Break(());
+            }
+        }
     }
 
     async fn deliver(
