@@ -5,6 +5,7 @@
 mod alarm;
 mod allocation;
 mod builder;
+mod commit;
 mod delivery;
 mod failure;
 mod lock;

@@ -19,17 +19,15 @@ use super::alarm::Streak;
 use super::delivery::Unacked;
 use super::failure::Failure;
 use super::lock::Lease;
-use super::progress::{Mark, Progress};
+use super::progress::Progress;
 use super::subscription::{Feed, Subscription};
 use crate::pull::{MAX_PULL_BYTES, MAX_PULL_MESSAGES, Pull, Pulled, Source};
-use crate::{Error, Queue, Result, Start, StoredMessage, backoff};
+use crate::{Error, Queue, Result, Start, StoredMessage};
 
 /// How long a broker may hold a pull that has nothing to return.
 const HOLD: Duration = Duration::from_secs(10);
 /// Pulls that get nowhere are at least this far apart, in case the broker does not hold them.
 const MIN_IDLE_PULL: Duration = Duration::from_millis(100);
-/// Acknowledgements gather for this long before they are committed.
-const COMMIT_DELAY: Duration = Duration::from_millis(100);
 /// While an ordered queue is held up.
 const RESET_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// What one pull from each of a consumer's queues may add up to, though each may bring one message.
@@ -42,7 +40,7 @@ pub(super) struct Reader {
     pub queue: Queue,
     pub progress: Mutex<Progress>,
     /// Wakes whoever commits.
-    changed: Notify,
+    pub changed: Notify,
     /// If it is ordered: one permit, which a message keeps until it is settled.
     turn: Option<Arc<Semaphore>>,
     /// If it is ordered, and other members could take the queue.
@@ -112,22 +110,6 @@ impl Reader {
     /// False if the queue needs a lock, and another member may hold it by now.
     pub fn may_own_queue(&self) -> bool {
         self.lease.as_ref().is_none_or(Lease::is_held)
-    }
-
-    /// Sees a step of a handover through a broker's restart, for as long as the lock keeps the next owner
-    /// waiting anyway.
-    pub async fn persist<F: Future<Output = Result<()>>>(&self, step: impl Fn() -> F) -> Result<()> {
-        let mut failures = 0;
-        loop {
-            let outcome = step().await;
-            let is_worth_it =
-                self.is_locking() && self.may_own_queue() && !self.subscription.stop.is_cancelled();
-            if !(is_worth_it && outcome.as_ref().is_err_and(Error::is_passing)) {
-                return outcome;
-            }
-            sleep(backoff::pause(failures)).await;
-            failures += 1;
-        }
     }
 
     async fn keep_pulling(self: &Arc<Self>, mut start: Start, mut starting: Option<TaskTrackerToken>) {
@@ -264,57 +246,6 @@ impl Reader {
             }
         }
         Ok(())
-    }
-
-    /// One commit at a time and none cut short, so that an older one cannot land after a newer.
-    async fn keep_committing(&self, settled: &CancellationToken) -> Result<()> {
-        let mut streak = Streak::default();
-        loop {
-            let waiting = async {
-                self.changed.notified().await;
-                sleep(COMMIT_DELAY).await;
-            };
-            if settled.run_until_cancelled(waiting).await.is_none() {
-                let last = self.progress.lock().finish();
-                return self.persist(|| self.commit(last)).await;
-            }
-            let due = self.progress.lock().to_commit();
-            match self.commit(due).await {
-                Ok(()) => streak = Streak::default(),
-                Err(error) => {
-                    let pause = self.subscription.alarm.failed(&mut streak, error).await;
-                    settled.run_until_cancelled(sleep(pause)).await;
-                    self.changed.notify_one();
-                }
-            }
-        }
-    }
-
-    async fn commit(&self, mark: Option<Mark>) -> Result<()> {
-        // Without the lock, a commit could undo those of the queue's next owner.
-        let may_commit = self.subscription.options.shared_group().is_some() && self.may_own_queue();
-        let Some(mark) = mark.filter(|_| may_commit) else { return Ok(()) };
-        match self.send_commit(mark.offset).await {
-            Ok(()) => self.progress.lock().confirm(mark),
-            // A deleted topic has no offsets to keep.
-            Err(Error::Refused { code: response::NO_TOPIC, .. }) => {}
-            Err(error) => return Err(error),
-        }
-        Ok(())
-    }
-
-    /// The first commit to a broker goes alone. It makes Apache RocketMQ create the group's table for the
-    /// topic, and commits that race to do so overwrite each other.
-    async fn send_commit(&self, offset: u64) -> Result<()> {
-        let address = self.address();
-        let commit = || self.source(&address).commit(offset);
-        let first = self.feed.first_commits.lock().entry(self.queue.broker().into()).or_default().clone();
-        let mut outcome = None;
-        first.get_or_init(|| async { outcome = Some(commit().await) }).await;
-        match outcome {
-            Some(outcome) => outcome,
-            None => commit().await,
-        }
     }
 
     pub fn address(&self) -> Arc<str> {
