@@ -83,7 +83,7 @@ pub(crate) enum Pulled {
     /// Encoded records, perhaps none, and the offset to pull next.
     Records { records: Bytes, next: u64 },
     /// The offset is outside the queue, or the group has been reset.
-    Moved { to: u64 },
+    Moved { to: u64, is_past_end: bool },
 }
 
 impl Source<'_> {
@@ -106,7 +106,9 @@ impl Source<'_> {
             response::NOTHING_NEW | response::NOTHING_MATCHED => {
                 Ok(Pulled::Records { records: Bytes::new(), next: next? })
             }
-            response::OFFSET_MOVED => Ok(Pulled::Moved { to: next? }),
+            response::OFFSET_MOVED => {
+                Ok(Pulled::Moved { to: next?, is_past_end: pull.offset > reply.field("maxOffset")? })
+            }
             response::NO_TOPIC => Err(Error::NoTopic { topic: self.topic.into() }),
             response::NO_GROUP => Err(Error::NoGroup { group: self.group.into() }),
             response::SYSTEM_ERROR => Err(self.unreadable(pull.offset, reply.command.header.remark)),

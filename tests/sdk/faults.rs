@@ -1,14 +1,16 @@
 //! Restarts, hangs and lost brokers, which need servers that the test owns.
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use apogee_client::{Error, Message};
+use apogee_client::{Error, Message, Start};
 use futures_util::FutureExt;
 use futures_util::future::{join_all, try_join_all};
 use rustix::process::Signal;
 
-use crate::support::{Server, eventually, vacant_address};
+use crate::shop::Shop;
+use crate::support::{PATIENCE, Server, eventually, vacant_address};
 use crate::{
     connect, impatient, next, numbered, one_queue, published, send_all, take, take_numbered, text,
     two_brokers,
@@ -184,8 +186,7 @@ async fn a_consumer_follows_its_topic_through_new_queues_and_a_second_life() {
     let client = connect(server.nameserver()).await;
     let admin = client.admin();
     admin.create_topic("orders").queues(1).await.unwrap();
-    let mut consumer =
-        client.consumer("orders").group("billing").start(apogee_client::Start::Latest).await.unwrap();
+    let mut consumer = client.consumer("orders").group("billing").start(Start::Latest).await.unwrap();
     admin.update_topic("orders").queues(2000).await.unwrap();
     send_all(&client.producer("orders").await.unwrap(), numbered(0..3000)).await;
     take_numbered(&mut consumer, 0..3000).await;
@@ -194,4 +195,48 @@ async fn a_consumer_follows_its_topic_through_new_queues_and_a_second_life() {
     admin.create_topic("orders").queues(1).await.unwrap();
     client.producer("orders").await.unwrap().send("second life").await.unwrap();
     assert_eq!(text(&next(&mut consumer).await), "second life");
+}
+
+#[tokio::test]
+async fn a_consumer_that_was_not_pulling_while_its_topic_was_made_again_misses_nothing() {
+    let (shop, _) = Shop::on_apogee(1, &[]).await;
+    let admin = shop.client.admin();
+    for builder in [shop.client.consumer(&shop.topic), shop.member(), shop.member().ordered()] {
+        let producer = shop.client.producer(&shop.topic).await.unwrap();
+        send_all(&producer, numbered(0..10)).await;
+        let mut consumer = builder.max_unacked_bytes(1).await.unwrap();
+        let in_hand = next(&mut consumer).await;
+        admin.delete_topic(&shop.topic).await.unwrap();
+        admin.create_topic(&shop.topic).queues(1).await.unwrap();
+        send_all(&producer, ["new", "newer"]).await;
+        in_hand.ack().await.unwrap();
+        while take(&mut consumer, 1).await != ["new"] {}
+        assert_eq!(take(&mut consumer, 1).await, ["newer"]);
+        consumer.close().await.unwrap();
+        admin.delete_topic(&shop.topic).await.unwrap();
+        admin.create_topic(&shop.topic).queues(1).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn damage_on_the_broker_is_reported_and_stops_its_queue_until_a_reset() {
+    let (mut shop, producer) = Shop::on_apogee(1, &[]).await;
+    let queue = send_all(&producer, ["placed"]).await[0].queue().clone();
+    // The broker rewrites the log's last block as it goes on, which would undo the damage.
+    for body in ["paid in full".into(), "x".repeat(8192)] {
+        producer.send(body).await.unwrap();
+    }
+    shop.server().terminate();
+    shop.server().restart();
+    let path = shop.server().data_dir().join("commitlog/00000000000000000000.log");
+    let at = std::fs::read(&path).unwrap().windows(12).position(|bytes| bytes == b"paid in full").unwrap();
+    std::fs::OpenOptions::new().write(true).open(&path).unwrap().write_all_at(b"free", at as u64).unwrap();
+    eventually("the route", async || shop.client.admin().queues(&shop.topic).await.is_ok()).await;
+
+    let mut consumer = shop.member().await.unwrap();
+    assert_eq!(take(&mut consumer, 1).await, ["placed"]);
+    let error = tokio::time::timeout(PATIENCE, consumer.next()).await.unwrap().unwrap().unwrap_err();
+    assert!(matches!(error, Error::Unreadable { offset: 1, .. }), "{error}");
+    shop.client.admin().reset_group(&shop.group, &shop.topic, Start::Offset(2)).queue(queue).await.unwrap();
+    assert_eq!(next(&mut consumer).await.offset(), 2);
 }

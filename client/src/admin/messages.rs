@@ -77,7 +77,7 @@ async fn read_into(
             hold: Duration::ZERO,
         };
         let next = match source.pull(pull).await? {
-            Pulled::Moved { to } => to,
+            Pulled::Moved { to, .. } => to,
             Pulled::Records { records, next } => {
                 for record in Record::iter(&records).take(max_messages) {
                     let record = record.map_err(|error| source.unreadable(offset, error))?;

@@ -36,7 +36,9 @@ impl Streak {
     fn add(&mut self, error: &Error, now: Instant) -> bool {
         self.count = self.count.saturating_add(1);
         self.refused_since = (!error.is_passing()).then(|| self.refused_since.unwrap_or(now));
-        self.has_lasted = now >= *self.since.get_or_insert(now) + OUTAGE_GRACE
+        // Damage does not heal, and a caller who stops when nothing comes must not take it for the end.
+        self.has_lasted = matches!(error, Error::Unreadable { .. })
+            || now >= *self.since.get_or_insert(now) + OUTAGE_GRACE
             || self.refused_since.is_some_and(|since| now >= since + REFUSAL_GRACE);
         self.has_lasted
     }
@@ -86,5 +88,12 @@ mod tests {
         assert!(!lasted(&Error::NoBroker, 0) && !lasted(&Error::NoBroker, 10));
         assert!(!lasted(&refusal, 11) && lasted(&refusal, 13));
         assert!(!lasted(&Error::NoBroker, 29) && lasted(&Error::NoBroker, 30));
+    }
+
+    #[test]
+    fn damage_is_reported_at_once() {
+        let (topic, queue) = ("orders".into(), crate::Queue::new("a", 0));
+        let damage = Error::Unreadable { topic, queue, offset: 7, reason: "damaged".into() };
+        assert!(Streak::default().add(&damage, Instant::now()));
     }
 }

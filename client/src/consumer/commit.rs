@@ -31,7 +31,7 @@ impl Reader {
             match self.commit(due).await {
                 Ok(()) => streak = Streak::default(),
                 Err(error) => {
-                    let pause = self.subscription.alarm.failed(&mut streak, error).await;
+                    let pause = self.failed(&mut streak, error).await;
                     settled.run_until_cancelled(sleep(pause)).await;
                     self.changed.notify_one();
                 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use apogee_common::properties;
 use apogee_common::record::Record;
 use apogee_common::remoting::response;
+use apogee_common::{Timestamp, properties};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -22,6 +22,7 @@ use super::lock::Lease;
 use super::progress::Progress;
 use super::subscription::{Feed, Subscription};
 use crate::pull::{MAX_PULL_BYTES, MAX_PULL_MESSAGES, Pull, Pulled, Source};
+use crate::stored::MAX_TIME;
 use crate::{Error, Queue, Result, Start, StoredMessage};
 
 /// How long a broker may hold a pull that has nothing to return.
@@ -39,6 +40,8 @@ pub(super) struct Reader {
     pub feed: Arc<Feed>,
     pub queue: Queue,
     pub progress: Mutex<Progress>,
+    /// When the last message that it fetched was stored.
+    last_stored_at: Mutex<Option<Timestamp>>,
     /// Wakes whoever commits.
     pub changed: Notify,
     /// If it is ordered: one permit, which a message keeps until it is settled.
@@ -57,6 +60,7 @@ impl Reader {
         busy.close();
         Arc::new(Self {
             progress: Mutex::default(),
+            last_stored_at: Mutex::default(),
             changed: Notify::new(),
             turn: options.is_ordered.then(|| Arc::new(Semaphore::new(1))),
             lease: (options.is_ordered && options.shared_group().is_some()).then(Lease::default),
@@ -136,10 +140,23 @@ impl Reader {
                 }
                 Err(error) => {
                     self.subscription.brokers.rebalance.notify_one();
-                    sleep(self.subscription.alarm.failed(&mut streak, error).await).await;
+                    sleep(self.failed(&mut streak, error).await).await;
                 }
             }
         }
+    }
+
+    /// Returns how long to pause. A queue that its topic no longer has is refused as a bad parameter, which is
+    /// no trouble if the next route agrees, and so ends this reader.
+    pub async fn failed(&self, streak: &mut Streak, error: Error) -> Duration {
+        if error.code() == Some(response::INVALID_PARAMETER) {
+            let routed = timeout(self.subscription.brokers.timeout, self.feed.routed.notified());
+            self.subscription.brokers.rebalance.notify_one();
+            if self.stop.run_until_cancelled(routed).await.is_none() {
+                return MIN_IDLE_PULL;
+            }
+        }
+        self.subscription.alarm.failed(streak, error).await
     }
 
     async fn find_start(&self, source: Source<'_>, start: Start) -> Result<()> {
@@ -168,11 +185,12 @@ impl Reader {
         };
         let asked_at = Instant::now();
         match source.pull(pull).await? {
-            Pulled::Moved { to } => self.update(|progress| progress.restart(Some(to))),
+            Pulled::Moved { to, is_past_end } => self.follow(source, to, is_past_end).await?,
             Pulled::Records { records, next } => {
                 for record in Record::iter(&records) {
                     let at = || self.progress.lock().next().unwrap_or(offset);
                     let record = record.map_err(|error| source.unreadable(at(), error))?;
+                    *self.last_stored_at.lock() = Some(record.placement.stored_at.min(MAX_TIME));
                     if !self.feed.takes(properties::get(record.content.properties, properties::TAG)) {
                         continue;
                     }
@@ -190,6 +208,19 @@ impl Reader {
         if self.progress.lock().next() == Some(offset) {
             sleep_until(asked_at + MIN_IDLE_PULL).await;
         }
+        Ok(())
+    }
+
+    /// A queue that ends before where we were has lost its history, as when its topic is made again while we
+    /// are not pulling. The broker sends us to its end, which would skip what it has got since.
+    async fn follow(&self, source: Source<'_>, mut to: u64, is_past_end: bool) -> Result<()> {
+        let last_stored_at = *self.last_stored_at.lock();
+        if let Some(last) = last_stored_at.filter(|_| is_past_end) {
+            to = source.offset_of(Start::Time(Timestamp(last.0 + 1).into())).await?;
+            let (queue, topic) = (&self.queue, &self.feed.topic);
+            tracing::warn!("queue {queue} of `{topic}` has lost its history; reading on from offset {to}");
+        }
+        self.update(|progress| progress.restart(Some(to)));
         Ok(())
     }
 
@@ -211,8 +242,9 @@ impl Reader {
                 max_bytes: 1,
                 hold: Duration::ZERO,
             };
-            if let Ok(Pulled::Moved { to }) = source.pull(probe).await {
-                self.update(|progress| progress.restart(Some(to)));
+            if let Ok(Pulled::Moved { to, is_past_end }) = source.pull(probe).await
+                && self.follow(source, to, is_past_end).await.is_ok()
+            {
                 return Break(());
             }
         }
