@@ -69,3 +69,23 @@ fn orders_settles_its_killed_processes_and_cancels_what_is_not_paid() {
     assert_eq!(verdicts("dan"), ["Unknown", "Rollback"], "{printed}");
     assert_eq!(about("8 lamps in stock; orders: "), ["ann paid, cat cancelled"], "{printed}");
 }
+
+#[test]
+fn reminders_redrives_the_one_that_kept_failing_and_mails_each_once_a_run() {
+    let server = Server::serve(&[]);
+    for _ in 0..2 {
+        let printed = run("reminders", &server);
+        let story = Vec::from_iter(printed.lines().filter(|line| line.contains("bob")));
+        let expected = [
+            "scheduled: bob, in 500ms",
+            "failed: bob, attempt 1",
+            "failed: bob, attempt 2",
+            "failed: bob, attempt 3",
+            "dead letter: after 3 attempts, bob's mailbox is full",
+            "redriving: bob has made room",
+            "mailed: bob, renew the passport",
+        ];
+        assert_eq!(story, expected, "{printed}");
+        assert_eq!(printed.matches("mailed: alice, dentist at 9").count(), 1, "{printed}");
+    }
+}
