@@ -236,8 +236,13 @@ impl Broker {
     ) -> Result<Terms, Error> {
         // A message that is consumed and sent on still carries what its last broker added. Nor may it
         // carry its delay level, and be delayed again.
-        const NOT_KEPT: [&str; 4] =
-            [properties::CLUSTER, "POP_CK", properties::CHECKS, properties::DELAY_LEVEL];
+        const NOT_KEPT: [&str; 5] = [
+            properties::CLUSTER,
+            properties::REGION.0,
+            "POP_CK",
+            properties::CHECKS,
+            properties::DELAY_LEVEL,
+        ];
         let Sends { payloads, keys, properties: stored, .. } = sends;
         stored.clear();
         let (mut is_named, mut has_terms) = (false, false);
@@ -252,6 +257,7 @@ impl Broker {
             properties::push(stored, properties::UNIQUE_ID, message_id::unique_id().as_str());
         }
         properties::push(stored, properties::CLUSTER, &self.config.cluster);
+        properties::push(stored, properties::REGION.0, properties::REGION.1);
         let terms = if has_terms { Terms::asked_by(outgoing, item.properties)? } else { Terms::default() };
         let mut flags = outgoing.system_flag & !system_flag::TRANSACTION;
         if terms.half_of.is_some() {

@@ -41,7 +41,7 @@ const SYSTEM_PROPERTIES: &[&str] = &[
     "MAX_OFFSET",
     "MAX_RECONSUME_TIMES",
     "MIN_OFFSET",
-    "MSG_REGION",
+    properties::REGION.0,
     "POP_CK",
     "PUSH_REPLY_TIME",
     "REAL_QID",

@@ -5,6 +5,8 @@ pub const TAG: &str = "TAGS";
 /// Holds the message's keys, separated by spaces.
 pub const KEYS: &str = "KEYS";
 pub const CLUSTER: &str = "CLUSTER";
+/// Java 5 traces no message that lacks a region. There is only this one.
+pub const REGION: (&str, &str) = ("MSG_REGION", "DefaultRegion");
 /// `true` makes a send a half message. A committed message keeps it.
 pub const TRANSACTIONAL: &str = "TRAN_MSG";
 pub const PRODUCER_GROUP: &str = "PGROUP";

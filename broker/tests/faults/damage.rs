@@ -116,7 +116,7 @@ fn a_flipped_bit_anywhere_is_never_served_or_cut_and_a_salvage_keeps_all_else() 
         let salvaged = run_salvage(&disk);
         assert_eq!(salvaged.losses.len(), 1, "at {position}");
         let found = Rig::open(&disk, options()).unwrap().observe();
-        let is_hit = |message: &&Stored| (message.position..message.position + 730).contains(&position);
+        let is_hit = |message: &&Stored| (message.position..message.position + 755).contains(&position);
         for (held, found) in held["orders"].iter().zip(&found["orders"]) {
             let lost: Vec<_> =
                 held.messages.iter().filter(|message| !found.messages.contains(message)).collect();

@@ -4,7 +4,7 @@ use apogee_broker::{Outgoing, Sends, Sent, Sequenced};
 use apogee_common::batch::Item;
 use apogee_common::message_id::offset_id;
 use apogee_common::remoting::{Command, Envelope, FieldError, FrameWriter, Header, request, response};
-use apogee_common::{QueueId, Timestamp};
+use apogee_common::{QueueId, Timestamp, properties};
 
 use super::dispatch::{Answer, Client, success};
 use super::refusal::Refusal;
@@ -124,7 +124,7 @@ fn acknowledge(client: &Client, request: Envelope, sent: &Sent<'_>, ids: &mut St
         .field("msgId", ids)
         .number("queueId", first.queue.0)
         .number("queueOffset", first.offset.0)
-        .field("MSG_REGION", "DefaultRegion")
+        .field(properties::REGION.0, properties::REGION.1)
         .field("TRACE_ON", "true");
     if let Some(id) = sent.transaction_id() {
         reply = reply.field("transactionId", id);
