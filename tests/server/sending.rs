@@ -37,7 +37,7 @@ fn a_message_comes_back_as_it_was_sent_in_either_encoding() {
         );
         let names: Vec<_> =
             properties::iter(content.properties).map(|(name, _)| str::from_utf8(name).unwrap()).collect();
-        assert_eq!(names, ["颜色", "UNIQ_KEY", "CLUSTER"]);
+        assert_eq!(names, ["颜色", "UNIQ_KEY", "CLUSTER", "MSG_REGION"]);
         assert_eq!(properties::get(content.properties, "颜色"), Some("\"红\"".as_bytes()));
         assert_eq!(placement.store_host.to_string(), server.broker());
         assert_eq!(
