@@ -180,8 +180,16 @@ async fn a_dead_letter_is_new_for_a_day() {
     let mut clinic = Clinic::new();
     let position = clinic.send(0, 0, "").await;
     let (backoff, store_host) = (Backoff::GiveUp, HOST.into());
-    let back =
-        SendBack { group: "billing", position, id: None, backoff, max_retries: None, error: "", store_host };
+    let back = SendBack {
+        group: "billing",
+        position,
+        id: None,
+        backoff,
+        max_retries: None,
+        attempts: 0,
+        error: "",
+        store_host,
+    };
     clinic.broker.send_back(back, clinic.time(0)).await.unwrap();
     assert_eq!(
         clinic.findings(24 * HOUR).await,
