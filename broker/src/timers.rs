@@ -18,8 +18,9 @@ use crate::{Broker, Error};
 /// The schedule looks at the clock at least this often, and so has to be told only of timers that are nearer.
 pub(crate) const HORIZON: Duration = Duration::from_millis(250);
 /// What one topic fires in one turn, and so what another topic's timer may have to wait for.
-const MAX_FIRED: usize = 4096;
-const MAX_FIRED_BYTES: usize = 2 << 20;
+const MAX_FIRED: usize = 2048;
+/// With its fates a batch stays under 1 MiB, the size of frame whose buffers the writer reuses.
+const MAX_FIRED_BYTES: usize = 768 << 10;
 const MAX_CANCELLED_AT_ONCE: usize = 32;
 
 impl Broker {
