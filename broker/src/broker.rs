@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 use apogee_common::LogPosition;
 use apogee_store::{Sequencer, Store};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 
 use crate::doctor::Watch;
 use crate::link::Links;
 use crate::members::Members;
 use crate::offsets::Unlogged;
 use crate::producers::Producers;
+use crate::schedule::Agenda;
+use crate::transactions::Lanes;
 use crate::{Catalog, Config, Error};
 
 /// The same unreadable bytes are met by every retry, and would flood the log.
@@ -29,14 +30,16 @@ pub struct Broker {
     pub(crate) producers: Mutex<Producers>,
     pub(crate) unlogged: Unlogged,
     pub(crate) links: Links,
-    pub(crate) timer_is_near: Notify,
+    pub(crate) agenda: Agenda,
+    pub(crate) outcome_lanes: Lanes,
     pub(crate) watch: tokio::sync::Mutex<Watch>,
     logged_error_at: Mutex<Option<Instant>>,
 }
 
 impl Broker {
     pub fn new(config: Config, store: Arc<Store<Catalog>>) -> Arc<Self> {
-        let (members, producers, unlogged, links, timer_is_near, watch, logged_error_at) = Default::default();
+        let (members, producers, unlogged, links, agenda, outcome_lanes, watch, logged_error_at) =
+            Default::default();
         Arc::new(Self {
             config,
             store,
@@ -44,7 +47,8 @@ impl Broker {
             producers,
             unlogged,
             links,
-            timer_is_near,
+            agenda,
+            outcome_lanes,
             watch,
             logged_error_at,
         })

@@ -46,10 +46,9 @@ pub enum Change {
         since: Timestamp,
         offsets: Vec<(QueueId, Committed)>,
     },
-    /// An operator last moved the group in this topic when the log ended at `at`.
-    Reset {
-        group: String,
-        topic: TopicId,
+    /// The group was created when the log ended at `at`. A group of that name before then was another.
+    GroupBegan {
+        name: String,
         at: LogPosition,
     },
     /// With no holder, the locks are released.
@@ -67,6 +66,16 @@ pub struct Committed {
     pub offset: QueueOffset,
     /// An operator set it, and no consumer has pulled from there yet. Until one does, commits are stale.
     pub is_reset: bool,
+    /// The last time that the group went back, by a reset or by a commit.
+    pub rewind: Option<Rewind>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rewind {
+    /// Where the log ended.
+    pub at: LogPosition,
+    /// The furthest that the group had come. It meets the messages before this anew.
+    pub from: QueueOffset,
 }
 
 pub(crate) struct Topic {
@@ -84,7 +93,6 @@ impl Topic {
 #[derive(Default)]
 pub(crate) struct Reading {
     pub since: Timestamp,
-    pub reset_at: LogPosition,
     pub offsets: BTreeMap<QueueId, Committed>,
 }
 
@@ -94,6 +102,7 @@ pub struct Catalog {
     pub(crate) topic_names: BTreeMap<TopicId, String>,
     pub(crate) next_topic_id: TopicId,
     pub(crate) groups: BTreeMap<String, GroupConfig>,
+    pub(crate) groups_began: BTreeMap<String, LogPosition>,
     /// By name, as offsets can outlive their group.
     pub(crate) readings: BTreeMap<String, BTreeMap<TopicId, Reading>>,
     pub(crate) offset_count: usize,
@@ -175,6 +184,7 @@ impl State for Catalog {
             Change::Group { name, config } => drop(self.groups.insert(name, config)),
             Change::GroupDeleted { name, keep_offsets } => {
                 self.groups.remove(&name);
+                self.groups_began.remove(&name);
                 if !keep_offsets && let Some(readings) = self.readings.remove(&name) {
                     self.offset_count -=
                         readings.values().map(|reading| reading.offsets.len()).sum::<usize>();
@@ -187,9 +197,7 @@ impl State for Catalog {
                 reading.offsets.extend(offsets);
                 self.offset_count += reading.offsets.len() - before;
             }
-            Change::Reset { group, topic, at } => {
-                self.readings.entry(group).or_default().entry(topic).or_default().reset_at = at;
-            }
+            Change::GroupBegan { name, at } => _ = self.groups_began.insert(name, at),
             Change::Locks { group, holder, queues } => self.locks.set(group, holder, queues),
             Change::Sends(sends) => sends.into_iter().for_each(|send| self.recent_sends.add(send)),
             Change::SendsForgotten => self.recent_sends = RecentSends::default(),
@@ -207,19 +215,20 @@ impl State for Catalog {
             .iter()
             .map(|(name, config)| Change::Group { name: name.clone(), config: config.clone() });
         let offsets = self.readings.iter().flat_map(|(group, readings)| {
-            readings.iter().flat_map(|(&topic, Reading { since, reset_at, offsets })| {
-                let offsets = offsets.iter().map(|(queue, committed)| (*queue, *committed)).collect();
-                let reset =
-                    (reset_at.0 > 0).then(|| Change::Reset { group: group.clone(), topic, at: *reset_at });
-                [Change::Offsets { group: group.clone(), topic, since: *since, offsets }]
-                    .into_iter()
-                    .chain(reset)
+            readings.iter().map(|(topic, reading)| Change::Offsets {
+                group: group.clone(),
+                topic: *topic,
+                since: reading.since,
+                offsets: reading.offsets.iter().map(|(queue, committed)| (*queue, *committed)).collect(),
             })
         });
+        let began =
+            self.groups_began.iter().map(|(name, at)| Change::GroupBegan { name: name.clone(), at: *at });
         [Change::NextTopicId(self.next_topic_id)]
             .into_iter()
             .chain(topics)
             .chain(groups)
+            .chain(began)
             .chain(offsets)
             .chain(self.locks.snapshot())
             .chain(self.recent_sends.snapshot())
@@ -243,7 +252,8 @@ mod tests {
             name: "g".into(),
             config: GroupConfig { retry_policy, ..Default::default() },
         };
-        let offsets = vec![(QueueId(3), Committed { offset: QueueOffset(300), is_reset: true })];
+        let rewind = Some(Rewind { at: LogPosition(4), from: QueueOffset(5) });
+        let offsets = vec![(QueueId(3), Committed { offset: QueueOffset(300), is_reset: true, rewind })];
         let queues = vec![QueueKey { topic: TopicId(7), queue: QueueId(3) }];
         let receipt = crate::Receipt {
             queue: QueueId(4),
@@ -267,9 +277,9 @@ mod tests {
             (Change::GroupDeleted { name: "g".into(), keep_offsets: false }, "04 0167 00"),
             (
                 Change::Offsets { group: "g".into(), topic: TopicId(7), since: Timestamp(9), offsets },
-                "05 0167 07 09 01 03fb2c0101",
+                "05 0167 07 09 01 03fb2c0101 010405",
             ),
-            (Change::Reset { group: "g".into(), topic: TopicId(7), at: LogPosition(9) }, "06 0167 07 09"),
+            (Change::GroupBegan { name: "g".into(), at: LogPosition(9) }, "06 0167 09"),
             (Change::Locks { group: "g".into(), holder: Some("c".into()), queues }, "07 0167 010163 01 0703"),
             (
                 Change::Sends(vec![Remembered { fingerprint: [1, 2], at: Timestamp(3), receipt }]),

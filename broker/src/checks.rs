@@ -9,33 +9,24 @@ use apogee_common::{LogPosition, Timestamp, properties};
 use apogee_store::{Held, Outcome, Purpose, Rank, ShelfRead, Store};
 
 use crate::copy::{content, number, property, rewrite};
-use crate::held::{Reading, Standing, twins};
+use crate::held::{Reading, Standing};
 use crate::producers::ProducerGroup;
 use crate::pull::serve;
 use crate::transactions::is_undecided;
+use crate::twins::{Twin, read_twins, supersede};
 use crate::{Broker, Catalog, Error, Notice, Session};
 
 /// What a group gets at each offer. Java drops the checks that overflow its queue of 2,000.
 const MAX_CHECKS: usize = 256;
 const MAX_BYTES: usize = 1 << 20;
-/// What a half message must leave free in its properties, for the count of its checks.
-pub(crate) const COUNT_BYTES: usize = 64;
 
-/// A producer that sends a half again, after a lost reply, ends only one of the copies. Were the other
-/// checked, it would be committed too. This finds the copy that stands for `held`, if another does.
+/// The twin that stands for `held`, which then needs no check: one that is committed, or a later one.
 fn superseding(store: &Store<Catalog>, held: &Held) -> Reading<Option<LogPosition>> {
-    for twin in twins(store, held, held.hold.shelf)? {
-        let supersedes = match Standing::read(store, twin.position)? {
-            Standing::Live(live) if is_undecided(&live) => twin.position > held.hold.rank.first,
-            Standing::Live(live) => live.hold.shelf.purpose() == Some(Purpose::LateRollback),
-            Standing::Settled(fate, _) => fate.outcome == Outcome::Committed,
-            Standing::Unknown => false,
-        };
-        if supersedes {
-            return Ok(Some(twin.position));
-        }
-    }
-    Ok(None)
+    let stands_for_it = |twin: &Twin| {
+        twin.has_had(Outcome::Committed)
+            || twin.first > held.hold.rank.first && twin.live().is_some_and(is_undecided)
+    };
+    Ok(read_twins(store, held)?.into_iter().find(stands_for_it).map(|twin| twin.first))
 }
 
 impl Broker {
@@ -94,8 +85,8 @@ impl Session {
         for (twin, held) in due {
             if !turn.is_unsettled(held.ticket) {
                 continue;
-            } else if twin.is_some() {
-                turn.settle(&held, Outcome::Superseded, twin, now);
+            } else if let Some(twin) = twin {
+                supersede(&mut turn, &held, twin, now);
                 continue;
             }
             let checks = number(property(&held.payload, properties::CHECKS)).unwrap_or(0) + 1;

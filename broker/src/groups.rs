@@ -35,6 +35,9 @@ fn put_group(turn: &mut Turn<'_>, name: &str, config: GroupConfig) -> Result<(),
         }
         _ => turn.admit_change()?,
     }
+    if !turn.state().groups.contains_key(name) {
+        turn.log(Change::GroupBegan { name: name.into(), at: turn.end() });
+    }
     turn.log(Change::Group { name: name.into(), config });
     Ok(())
 }

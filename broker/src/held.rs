@@ -5,19 +5,14 @@
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
-use std::time::Duration;
 
-use apogee_common::{LogPosition, Timestamp, TopicId, properties};
+use apogee_common::{LogPosition, Timestamp, TopicId};
 use apogee_store::{Fate, Held, Outcome, Purpose, Rank, Reach, Search, Shelf, Store};
 
 use crate::broker::Turn;
-use crate::copy::{content, property};
 use crate::query::has_key;
 use crate::{Broker, Catalog, Error};
 
-/// A client gives up repeating a send within this time.
-const TWINS_WITHIN: Duration = Duration::from_secs(30);
-const MAX_TWINS: usize = 8;
 const MAX_WITH_ONE_KEY: usize = 1_000_000;
 
 pub(crate) type Reading<T> = Result<T, apogee_store::Error>;
@@ -102,24 +97,6 @@ impl Standing {
         };
         Error::Settled(state)
     }
-}
-
-/// The first records of the other copies that a producer stored, by sending again after a lost reply.
-pub(crate) fn twins(store: &Store<Catalog>, held: &Held, shelf: Shelf) -> Reading<Vec<Held>> {
-    let (id, since) = (property(&held.payload, properties::UNIQUE_ID), held.hold.since);
-    let stored = Timestamp(since.0.saturating_sub(TWINS_WITHIN.as_millis() as u64))..=since + TWINS_WITHIN;
-    let mut twins = Vec::new();
-    store.search(&Search { topic: held.queue.topic, key: id, stored, from: LogPosition(0) }, |message| {
-        if message.held.is_some_and(|(_, hold)| hold.shelf == shelf && hold.rank.first == message.position)
-            && message.position != held.hold.rank.first
-            && property(message.payload, properties::UNIQUE_ID) == id
-            && content(message.payload).body == content(&held.payload).body
-        {
-            twins.extend(message.to_held());
-        }
-        if twins.len() < MAX_TWINS { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    })?;
-    Ok(twins)
 }
 
 impl Broker {

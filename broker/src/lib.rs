@@ -35,6 +35,7 @@ mod stage;
 mod timers;
 mod topics;
 mod transactions;
+mod twins;
 
 pub use apogee_store::Bounds;
 pub use broker::Broker;
@@ -57,5 +58,6 @@ pub use salvage::{Gap, Salvaged, salvage};
 pub use send::Sequenced;
 pub use session::{Notice, Session};
 pub use stage::{Outgoing, Sends, Sent};
+pub use timers::Fired;
 pub use topics::AttributePatch;
 pub use transactions::{Claim, Resolution};

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::broker::Turn;
-use crate::catalog::Committed;
+use crate::catalog::{Committed, Rewind};
 use crate::config::MAX_OFFSETS;
 use crate::error::quoted;
 use crate::{Broker, Change, Error};
@@ -104,8 +104,19 @@ pub(crate) fn put_offsets(
     }
     turn.admit_change()?;
     let since = catalog.reading(group, topic).map_or_else(Timestamp::now, |reading| reading.since);
-    let offsets =
-        offsets.into_iter().map(|(queue, offset)| (queue, Committed { offset, is_reset })).collect();
+    let committed = |(queue, offset)| {
+        let key = QueueKey { topic, queue };
+        let before = catalog.committed(group, key);
+        // What it had been handed when an operator moved it is unknown, so that counts from the queue's end.
+        let from = if is_reset { Some(turn.bounds(key).next) } else { before.map(|before| before.offset) };
+        let earlier = before.and_then(|before| before.rewind);
+        let rewind = from.filter(|from| offset < *from).map(|from| Rewind {
+            at: turn.end(),
+            from: earlier.map_or(from, |earlier| earlier.from.max(from)),
+        });
+        (queue, Committed { offset, is_reset, rewind: rewind.or(earlier) })
+    };
+    let offsets = offsets.into_iter().map(committed).collect();
     turn.log(Change::Offsets { group: group.into(), topic, since, offsets });
     Ok(())
 }
@@ -228,10 +239,6 @@ impl Broker {
         let offsets: Vec<_> = searching.await?;
         self.decide(|turn| {
             put_offsets(turn, group, id, offsets.clone(), true)?;
-            if turn.state().reading(group, id).is_some() {
-                turn.admit_change()?;
-                turn.log(Change::Reset { group: group.into(), topic: id, at: turn.end() });
-            }
             turn.interrupt(id);
             Ok(offsets)
         })

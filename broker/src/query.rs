@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::ops::{ControlFlow, RangeInclusive};
 
-use apogee_common::{LogPosition, QueueId, QueueKey, QueueOffset, Timestamp, TopicId, properties};
+use apogee_common::{LogPosition, QueueId, QueueKey, QueueOffset, Timestamp, properties};
 use apogee_store::{Held, Hold, Message, Purpose, Reach, Search, Store};
 
 use crate::broker::Turn;
@@ -50,7 +50,8 @@ pub(crate) fn has_key(payload: &[u8], key: &[u8]) -> bool {
 
 /// The message that a position names.
 pub(crate) struct Found {
-    pub topic: TopicId,
+    pub queue: QueueKey,
+    pub offset: QueueOffset,
     /// As a consumer gets it.
     pub record: Vec<u8>,
     /// False for a half message or a timer, which no consumer has had.
@@ -70,7 +71,7 @@ pub(crate) fn read_position(
         let mut record = Vec::new();
         serve(message, store_host, &mut record);
         let is_in_a_queue = message.held.is_none_or(|(_, hold)| is_dead_letter(&hold));
-        Found { topic: message.queue.topic, record, is_in_a_queue }
+        Found { queue: message.queue, offset: message.offset, record, is_in_a_queue }
     };
     match store.message_at(position, Reach::Disk, |message| message.held.is_none().then(|| found(message)))? {
         Some(Some(plain)) => Ok(Some(plain)),
@@ -122,7 +123,8 @@ impl Broker {
         store_host: SocketAddr,
     ) -> Result<Option<Vec<u8>>, Error> {
         let found = self.read_disk(move |store| read_position(store, position, store_host)).await?;
-        let has_topic = |turn: &Turn<'_>, found: &Found| turn.state().topic_names.contains_key(&found.topic);
+        let has_topic =
+            |turn: &Turn<'_>, found: &Found| turn.state().topic_names.contains_key(&found.queue.topic);
         self.decide(|turn| Ok(found.filter(|found| has_topic(turn, found)).map(|found| found.record))).await
     }
 

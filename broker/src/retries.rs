@@ -74,6 +74,14 @@ impl SendBack<'_> {
     }
 }
 
+/// Whether the group still has the delivery of which it made the copy at `copy`. It meets a message anew once it
+/// has gone back over it, or has itself been made anew.
+fn is_same_delivery(turn: &Turn<'_>, group: &str, found: &Found, copy: LogPosition) -> bool {
+    let rewind = turn.state().committed(group, found.queue).and_then(|committed| committed.rewind);
+    turn.state().groups_began.get(group).is_some_and(|began| *began <= copy)
+        && rewind.is_none_or(|rewind| rewind.at <= copy || rewind.from <= found.offset)
+}
+
 /// The wait after a failure of a message that had been retried `retries` times.
 fn delay_after(policy: &RetryPolicy, retries: u32) -> Delay {
     let ms = match policy {
@@ -127,15 +135,16 @@ impl Broker {
             }
             let found = found.filter(|found| {
                 found.is_in_a_queue
-                    && turn.state().topic_names.contains_key(&found.topic)
+                    && turn.state().topic_names.contains_key(&found.queue.topic)
                     && back.names(found)
             });
             let found =
                 found.ok_or_else(|| Error::Invalid(format!("no such message is at position {position}")))?;
-            // After a reset the group meets the message anew.
-            let reset_at = turn.state().reading(back.group, found.topic).map(|reading| reading.reset_at);
             let revision = turn.state().revision;
-            if earlier.is_none_or(|earlier| earlier.next < reset_at) {
+            if !earlier
+                .and_then(|earlier| earlier.next)
+                .is_some_and(|copy| is_same_delivery(turn, back.group, &found, copy))
+            {
                 self.retry(turn, &back, &retry_topic, content(&found.record), now)?;
             }
             Ok(Some(turn.state().revision != revision))

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use apogee_common::Timestamp;
+use apogee_store::Shelf;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::sync::Semaphore;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::sleep;
 
-use crate::Broker;
-use crate::timers::HORIZON;
+use crate::{Broker, Fired};
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(5);
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -18,6 +19,25 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_FIRING: usize = 8;
 /// After a batch that got nowhere, though the shelf says that something is due.
 const STUCK_PAUSE: Duration = Duration::from_millis(2);
+
+/// Every shelf is scanned twice in this time, so the agenda has to be told only of timers that are nearer.
+const HORIZON: Duration = Duration::from_millis(250);
+
+/// The shelves whose earliest timer is near, by its time.
+#[derive(Default)]
+pub(crate) struct Agenda {
+    near: Mutex<BTreeSet<(Timestamp, Shelf)>>,
+    changed: Notify,
+}
+
+impl Agenda {
+    pub fn note(&self, shelf: Shelf, earliest: Timestamp, now: Timestamp) {
+        if earliest <= now + HORIZON {
+            self.near.lock().insert((earliest, shelf));
+            self.changed.notify_one();
+        }
+    }
+}
 
 async fn every(interval: Duration, work: impl Fn()) {
     loop {
@@ -54,48 +74,58 @@ impl Broker {
         );
     }
 
-    /// The wall clock is read afresh each time, so a step of it is followed within [`HORIZON`].
+    /// The wall clock is read afresh each time, so a step of it is followed by the next scan.
     async fn fire_as_due(&self) {
         let places = Semaphore::new(MAX_FIRING);
-        let (mut batches, mut firing) = (FuturesUnordered::new(), BTreeSet::new());
-        let fire = |shelf| {
-            let places = &places;
-            async move {
-                let place = places.acquire().await;
-                let now = Timestamp::now();
-                let fired = self.fire(shelf, now).await;
-                drop(place);
-                match fired {
-                    Err(_) => sleep(HORIZON).await,
-                    Ok(0)
-                        if self
-                            .store
-                            .sequencer()
-                            .stock(shelf)
-                            .is_some_and(|stock| stock.earliest <= now.0) =>
-                    {
-                        sleep(STUCK_PAUSE).await
-                    }
-                    Ok(_) => {}
-                }
-                shelf
-            }
-        };
+        let (mut batches, mut firing, mut next_scan) =
+            (FuturesUnordered::new(), BTreeSet::new(), Instant::now());
         loop {
             let now = Timestamp::now();
-            let mut next = now + HORIZON;
-            for (shelf, due) in self.timers_due_by(next) {
-                if due > now {
-                    next = next.min(due);
-                } else if firing.insert(shelf) {
-                    batches.push(fire(shelf));
-                }
+            if Instant::now() >= next_scan {
+                next_scan = Instant::now() + HORIZON / 2;
+                let near = self.timers_due_by(now + HORIZON);
+                self.agenda.near.lock().extend(near.into_iter().map(|(shelf, due)| (due, shelf)));
+            }
+            let mut pause = next_scan.saturating_duration_since(Instant::now());
+            {
+                let mut near = self.agenda.near.lock();
+                let due = near.extract_if(..=(now, Shelf(u64::MAX)), |_| true).map(|(_, shelf)| shelf);
+                batches.extend(
+                    due.filter(|shelf| firing.insert(*shelf)).map(|shelf| self.fire_batch(shelf, &places)),
+                );
+                pause = near.first().map_or(pause, |(due, _)| pause.min(due.since(now)));
             }
             tokio::select! {
-                () = sleep(next.since(now)) => {}
-                () = self.timer_is_near.notified() => {}
-                Some(shelf) = batches.next() => drop(firing.remove(&shelf)),
+                () = sleep(pause) => {}
+                () = self.agenda.changed.notified() => {}
+                Some(shelf) = batches.next() => {
+                    firing.remove(&shelf);
+                    if let Some(earliest) = self.earliest_timer(shelf) {
+                        self.agenda.note(shelf, earliest, Timestamp::now());
+                    }
+                }
             }
         }
+    }
+
+    /// Returns the shelf once its next batch may begin.
+    async fn fire_batch(&self, shelf: Shelf, places: &Semaphore) -> Shelf {
+        let place = places.acquire().await;
+        let now = Timestamp::now();
+        let fired = self.fire(shelf, now).await;
+        drop(place);
+        match fired {
+            Ok(Fired { count, after }) if self.committed(after).await.is_ok() => {
+                if count == 0 && self.earliest_timer(shelf).is_some_and(|earliest| earliest <= now) {
+                    sleep(STUCK_PAUSE).await;
+                }
+            }
+            _ => sleep(HORIZON).await,
+        }
+        shelf
+    }
+
+    fn earliest_timer(&self, shelf: Shelf) -> Option<Timestamp> {
+        self.store.sequencer().stock(shelf).map(|stock| Timestamp(stock.earliest))
     }
 }

@@ -9,12 +9,13 @@ use apogee_common::record::{Content, system_flag};
 use apogee_common::{Malformed, QueueId, QueueKey, Timestamp, message_id, names, properties};
 use apogee_store::{Digest, Payload};
 
-use crate::checks::COUNT_BYTES;
 use crate::copy::{check_property_bytes, property};
 use crate::{Broker, Delay, Error, ProducerGroup, Receipt};
 
 /// The reply names each message of a batch, and has to fit in a frame.
 const MAX_BATCH_MESSAGES: usize = 100_000;
+/// Left free among the properties, for what a check, a retry or a listing adds to them.
+const SPARE_PROPERTY_BYTES: usize = 384;
 /// Larger buffers are freed after use.
 const MAX_KEPT_BYTES: usize = 1 << 20;
 
@@ -271,7 +272,9 @@ impl Broker {
         {
             return Err(Error::BadMessage("a half message needs the property TRAN_MSG".into()));
         }
-        check_property_bytes(stored.len() + terms.half_of.map_or(0, |_| COUNT_BYTES))?;
+        // A retry that a client sends has used its share already.
+        let spare = if names::belongs_to_group(outgoing.topic) { 0 } else { SPARE_PROPERTY_BYTES };
+        check_property_bytes(stored.len() + spare)?;
         let (payload_start, keys_start) = (payloads.len(), keys.len());
         Content {
             topic: outgoing.topic,

@@ -2,8 +2,6 @@
 //!
 //! Invariant: the turn that puts it in its queue also settles it, so it is delivered once or not at all.
 
-use std::time::Duration;
-
 use apogee_common::recall::RecallHandle;
 use apogee_common::record::Content;
 use apogee_common::{LogPosition, QueueId, QueueKey, Timestamp, properties};
@@ -12,16 +10,24 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::broker::Turn;
 use crate::copy::{content, property, rewrite};
-use crate::held::{Standing, twins};
+use crate::held::Standing;
+use crate::twins::{Twin, are_current, read_twins};
 use crate::{Broker, Error};
 
-/// The schedule looks at the clock at least this often, and so has to be told only of timers that are nearer.
-pub(crate) const HORIZON: Duration = Duration::from_millis(250);
 /// What one topic fires in one turn, and so what another topic's timer may have to wait for.
 const MAX_FIRED: usize = 2048;
 /// With its fates a batch stays under 1 MiB, the size of frame whose buffers the writer reuses.
 const MAX_FIRED_BYTES: usize = 768 << 10;
 const MAX_CANCELLED_AT_ONCE: usize = 32;
+const TWIN_FIRED: &str = "it was sent twice, and one copy has been delivered; no other will be";
+
+/// What [`Broker::fire`] did.
+#[derive(Clone, Copy, Debug)]
+pub struct Fired {
+    pub count: usize,
+    /// The log's end before this batch. Once that has committed, the next can be read while this is written.
+    pub after: LogPosition,
+}
 
 impl Broker {
     pub(crate) fn check_timer_quota(
@@ -49,11 +55,11 @@ impl Broker {
     ) -> Placed {
         let shelf = Shelf::of_topic(Purpose::Timer, queue.topic);
         // Even one that is due already must not overtake those that wait with the same time.
-        if due <= now && turn.stock(shelf).is_none_or(|stock| stock.earliest > due.0) {
-            return turn.append(queue, payload, now);
-        }
-        if due < now + HORIZON {
-            self.timer_is_near.notify_one();
+        if turn.stock(shelf).is_none_or(|stock| stock.earliest > due.0) {
+            if due <= now {
+                return turn.append(queue, payload, now);
+            }
+            self.agenda.note(shelf, due, now);
         }
         Placed { position: turn.hold(queue, Hold::new(shelf, due.0, now), payload, now), ..Placed::default() }
     }
@@ -87,27 +93,21 @@ impl Broker {
         shelves.filter(|(_, earliest)| *earliest <= time).collect()
     }
 
-    /// Fires one batch of a shelf's due timers, and returns how many. It waits for all before that
-    /// batch to commit, but not for the batch, so that the next is read while this one is written.
-    pub async fn fire(&self, shelf: Shelf, now: Timestamp) -> Result<usize, Error> {
+    /// Fires one batch of a shelf's due timers.
+    pub async fn fire(&self, shelf: Shelf, now: Timestamp) -> Result<Fired, Error> {
         let ranks = Rank::default()..Rank::at(now.0 + 1);
         let read = ShelfRead { shelf, ranks, max_messages: MAX_FIRED, max_bytes: MAX_FIRED_BYTES };
         let due = self.read_disk(move |store| store.read_shelf(&read)).await?.messages;
         self.room().await;
-        let (before, fired) = {
-            let mut turn = self.store.sequencer();
-            turn.admit_messages()?;
-            let (before, mut fired) = (turn.end(), 0);
-            // One that is settled may only have been carried forward, and must not be overtaken.
-            while let Some(held) = due.get(fired).filter(|held| turn.is_unsettled(held.ticket)) {
-                let copy = self.deliver(&mut turn, &held.payload, None, now)?;
-                turn.settle(held, Outcome::Fired, Some(copy), now);
-                fired += 1;
-            }
-            (before, fired)
-        };
-        drop(due);
-        self.committed(before).await?;
+        let mut turn = self.store.sequencer();
+        turn.admit_messages()?;
+        let mut fired = Fired { count: 0, after: turn.end() };
+        // One that is settled may only have been carried forward, and must not be overtaken.
+        while let Some(held) = due.get(fired.count).filter(|held| turn.is_unsettled(held.ticket)) {
+            let copy = self.deliver(&mut turn, &held.payload, None, now)?;
+            turn.settle(held, Outcome::Fired, Some(copy), now);
+            fired.count += 1;
+        }
         Ok(fired)
     }
 
@@ -126,43 +126,40 @@ impl Broker {
         let foreign = || Error::CannotRecall("the handle is not from this broker".into());
         let first = handle.position.filter(|_| handle.broker == self.config.name).ok_or_else(foreign)?;
         let look = move |store: &_| {
-            let mut standings = vec![(first, Standing::read(store, first)?)];
-            if let Standing::Live(held) = &standings[0].1 {
-                let held = held.clone();
-                for twin in
-                    twins(store, &held, held.hold.shelf)?.iter().filter(|twin| asks_alike(&held, twin))
-                {
-                    standings.push((twin.position, Standing::read(store, twin.position)?));
-                }
-            }
-            Ok(standings)
+            let standing = Standing::read(store, first)?;
+            let twins = standing.record().map(|held| read_twins(store, held)).transpose()?;
+            Ok((standing, twins.unwrap_or_default()))
         };
         let is_named = |held: &Held| {
             held.hold.shelf.purpose() == Some(Purpose::Timer)
                 && content(&held.payload).topic == handle.topic
                 && String::from_utf8_lossy(property(&held.payload, properties::UNIQUE_ID)) == handle.unique_id
         };
-        self.decide_from(look, |turn, standings, seen| {
-            if !standings.iter().all(|(first, standing)| standing.is_current(turn, *first, seen)) {
+        let too_late = |reason| Err(Error::CannotRecall(format!("too late: {reason}")));
+        self.decide_from(look, |turn, (standing, twins), seen| {
+            if !standing.is_current(turn, first, seen) || !are_current(&twins, turn, seen) {
                 return Ok(None);
             }
-            match &standings[0].1 {
+            let waiting = match &standing {
                 named if named.record().is_some_and(|held| !is_named(held)) => return Err(foreign()),
-                Standing::Live(_) => turn.admit_change()?,
-                Standing::Settled(fate, _) if fate.outcome == Outcome::Recalled => {}
-                Standing::Settled(..) => {
-                    return Err(Error::CannotRecall("too late: it has been delivered".into()));
+                Standing::Live(held) => turn.admit_change().map(|()| held)?,
+                Standing::Settled(fate, _) if fate.outcome != Outcome::Recalled => {
+                    return too_late("it has been delivered");
                 }
-                Standing::Unknown => {
-                    return Err(Error::CannotRecall("too late: no such timer is waiting any more".into()));
+                Standing::Unknown => return too_late("no such timer is waiting any more"),
+                Standing::Settled(..) if twins.iter().all(|twin| !twin.has_had(Outcome::Fired)) => {
+                    return Ok(Some(()));
                 }
+                Standing::Settled(..) => return too_late(TWIN_FIRED),
+            };
+            for held in twins.iter().filter_map(Twin::live).chain([waiting]) {
+                turn.settle(held, Outcome::Recalled, None, now);
             }
-            for (_, standing) in &standings {
-                if let Standing::Live(held) = standing {
-                    turn.settle(held, Outcome::Recalled, None, now);
-                }
+            if twins.iter().any(|twin| twin.has_had(Outcome::Fired)) {
+                too_late(TWIN_FIRED)
+            } else {
+                Ok(Some(()))
             }
-            Ok(Some(()))
         })
         .await
     }
@@ -181,10 +178,4 @@ impl Broker {
         let cancelled = cancelling.buffer_unordered(MAX_CANCELLED_AT_ONCE);
         cancelled.try_fold(0, async |count, was_cancelled| Ok(count + u64::from(was_cancelled))).await
     }
-}
-
-/// Whether two timers asked for the same time, or for the same delay.
-fn asks_alike(one: &Held, other: &Held) -> bool {
-    let delay = |held: &Held| held.hold.rank.due.wrapping_sub(held.hold.since.0);
-    one.hold.rank.due == other.hold.rank.due || delay(one) == delay(other)
 }

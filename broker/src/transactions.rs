@@ -9,12 +9,18 @@ use std::time::Duration;
 
 use apogee_common::{LogPosition, QueueKey, Timestamp, properties};
 use apogee_store::{Fate, Held, Hold, Outcome, Payload, Placed, Purpose, Reach};
+use tokio::sync::{Mutex, MutexGuard};
 
 use crate::broker::Turn;
 use crate::copy::{content, number, property, rewrite};
 use crate::held::Standing;
 use crate::producers::ProducerGroup;
+use crate::twins::{Twin, are_current, read_twins, supersede};
 use crate::{Broker, Delay, Error};
+
+/// With something unsettled. Each takes memory, and is looked at for checks.
+const MAX_PRODUCER_GROUPS: usize = 10_000;
+const OUTCOME_LANES: usize = 1024;
 
 /// A producer group's shelves.
 pub(crate) const PURPOSES: [Purpose; 4] =
@@ -55,6 +61,24 @@ impl Resolution {
     }
 }
 
+/// Outcomes of one transaction wait for each other here, so that the first to come is the first to count,
+/// however long it has to read the disk.
+pub(crate) struct Lanes(Box<[Mutex<()>]>);
+
+impl Default for Lanes {
+    fn default() -> Self {
+        Self(std::iter::repeat_with(Mutex::default).take(OUTCOME_LANES).collect())
+    }
+}
+
+impl Lanes {
+    /// It takes its place in the line when it is first polled, even in a task that is due to yield.
+    async fn enter(&self, first: LogPosition) -> MutexGuard<'_, ()> {
+        let lane = xxhash_rust::xxh3::xxh3_64(&first.0.to_le_bytes()) as usize % OUTCOME_LANES;
+        tokio::task::unconstrained(self.0[lane].lock()).await
+    }
+}
+
 pub(crate) fn is_undecided(held: &Held) -> bool {
     matches!(held.hold.shelf.purpose(), Some(Purpose::Pending | Purpose::Parked))
 }
@@ -70,7 +94,14 @@ impl Broker {
     ) -> Result<Placed, Error> {
         let limit = self.config.max_transactions_per_group;
         let stocks = PURPOSES.iter().filter_map(|purpose| turn.stock(group.shelf(*purpose)));
-        if stocks.map(|stock| stock.count).sum::<u64>() >= limit {
+        let unsettled: u64 = stocks.map(|stock| stock.count).sum();
+        if unsettled == 0
+            && PURPOSES.iter().flat_map(|purpose| turn.stocks(*purpose)).count() >= MAX_PRODUCER_GROUPS
+        {
+            let what = "the producer groups with unsettled transactions";
+            return Err(Error::Limit { what, limit: MAX_PRODUCER_GROUPS });
+        }
+        if unsettled >= limit {
             let name = String::from_utf8_lossy(property(payload.bytes, properties::PRODUCER_GROUP));
             let (owner, what) = (format!("the producer group `{name}`"), "unsettled transactions");
             return Err(Error::Quota { owner, limit, what, setting: "max_transactions_per_group" });
@@ -93,6 +124,7 @@ impl Broker {
         resolution: Resolution,
         now: Timestamp,
     ) -> Result<LogPosition, Error> {
+        let _lane = self.outcome_lanes.enter(first).await;
         // Nearly always the half was sent a moment ago, and nothing has happened to it since.
         if let Ok(Some(Some(held))) = self.store.message_at(first, Reach::Memory, |message| message.to_held())
             && held.hold.rank.first == first
@@ -121,10 +153,17 @@ impl Broker {
                 let is_contest = |fate: &Fate| fate.outcome == Outcome::Contested;
                 let was_contested = matches!(standing, Standing::Settled(fate, _) if fate.outcome != resolution.outcome())
                     && store.last_fate(first, usize::MAX, is_contest)?.is_some();
-                Ok((standing, was_contested))
+                // Only a half that has been checked can be committed by someone who did not get its reply.
+                let twins = match &standing {
+                    Standing::Live(held) if resolution == Resolution::Commit && held.position != first => {
+                        read_twins(store, held)?
+                    }
+                    _ => Vec::new(),
+                };
+                Ok((standing, was_contested, twins))
             };
-            let deciding = self.decide_from(look, |turn, (standing, was_contested), seen| {
-                if !standing.is_current(turn, first, seen) {
+            let deciding = self.decide_from(look, |turn, (standing, was_contested, twins), seen| {
+                if !standing.is_current(turn, first, seen) || !are_current(&twins, turn, seen) {
                     return Ok(None);
                 }
                 if standing.record().zip(claim).is_some_and(|(held, claim)| !claim.names(held)) {
@@ -133,7 +172,7 @@ impl Broker {
                 let purpose = standing.record().and_then(|held| held.hold.shelf.purpose());
                 match (&standing, purpose, resolution) {
                     (Standing::Live(held), ..) if is_undecided(held) => {
-                        self.resolve(turn, held, resolution, now)?
+                        self.resolve_with_twins(turn, held, &twins, resolution, now)?
                     }
                     (Standing::Live(held), Some(Purpose::LateCommit), _)
                     | (Standing::Live(held), Some(Purpose::LateRollback), Resolution::Commit)
@@ -160,6 +199,25 @@ impl Broker {
                 None => return Ok(()),
             }
         }
+    }
+
+    fn resolve_with_twins(
+        &self,
+        turn: &mut Turn<'_>,
+        held: &Held,
+        twins: &[Twin],
+        resolution: Resolution,
+        now: Timestamp,
+    ) -> Result<(), Error> {
+        if let Some(committed) = twins.iter().find(|twin| twin.has_had(Outcome::Committed)) {
+            turn.admit_change()?;
+            supersede(turn, held, committed.first, now);
+            return Ok(());
+        }
+        self.resolve(turn, held, resolution, now)?;
+        let undecided = twins.iter().filter_map(Twin::live).filter(|twin| is_undecided(twin));
+        undecided.for_each(|twin| supersede(turn, twin, held.hold.rank.first, now));
+        Ok(())
     }
 
     /// Gives a live record its outcome. On an error nothing is logged.

@@ -85,14 +85,13 @@ fn write<S: State>(store: &Store<S>, mut writer: Writer<S>) -> Result<(), WriteE
 }
 
 fn maintain<S: State>(store: &Store<S>, mut maintenance: Maintenance<S>) -> Maintenance<S> {
-    let mut last_error = String::new();
     loop {
         let result = maintenance.step(Timestamp::now());
-        let error = result.as_ref().err().map(ToString::to_string).unwrap_or_default();
-        if !error.is_empty() && error != last_error {
+        let failure = result.as_ref().err().map(ToString::to_string);
+        let last_failure = std::mem::replace(&mut store.core.lock().upkeep_failure, failure.clone());
+        if let Some(error) = failure.filter(|failure| Some(failure) != last_failure.as_ref()) {
             tracing::error!("upkeep of the store failed, and will be tried again: {error}");
         }
-        last_error = error;
         if result.is_err() {
             thread::sleep(RETRY_INTERVAL);
         }

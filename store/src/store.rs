@@ -48,6 +48,8 @@ pub(crate) struct Core<S> {
     pub synced_to: LogPosition,
     /// Why the writer's last attempt failed, while it keeps trying.
     pub blocked: Option<String>,
+    /// Why the last step of maintenance failed.
+    pub upkeep_failure: Option<String>,
     /// Why nothing more will ever be written.
     pub stopped: Option<WriteError>,
 }
@@ -67,6 +69,7 @@ impl<S: State> Store<S> {
                 waiters: Waiters::default(),
                 synced_to: end,
                 blocked: None,
+                upkeep_failure: None,
                 stopped: None,
             }),
             wake_writer: Condvar::new(),

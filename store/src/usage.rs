@@ -13,6 +13,8 @@ pub struct Usage {
     pub free_bytes: u64,
     /// Why messages are refused, if they are.
     pub refusal: Option<WriteError>,
+    /// Why sealing or retention fails, if it does.
+    pub upkeep_failure: Option<String>,
 }
 
 impl<S: State> Store<S> {
@@ -30,6 +32,7 @@ impl<S: State> Store<S> {
             segments: closed.chain([(sequencer.end() - log.open_base, log.last_time)]).collect(),
             cap: self.options.max_bytes.map(|cap| cap.saturating_add(log.shelves.bytes())),
             free_bytes,
+            upkeep_failure: sequencer.core.upkeep_failure.clone(),
             refusal: sequencer.admit_messages().err(),
         })
     }

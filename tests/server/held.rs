@@ -12,7 +12,7 @@ use apogee_common::{Timestamp, properties};
 use serde_json::{Value, json};
 
 use crate::support::{Server, wait_until};
-use crate::wire::{Wire, create_topic, frame, number, one_way, pull, send};
+use crate::wire::{Wire, commit, create_topic, frame, number, one_way, pull, send};
 
 const COMMIT: i32 = 8;
 const ROLLBACK: i32 = 12;
@@ -202,7 +202,7 @@ fn a_commit_waits_for_its_topic_and_finds_a_queue_in_one_that_has_shrunk() {
 }
 
 #[test]
-fn a_repeated_send_back_makes_one_copy_for_each_group_until_a_reset() {
+fn a_repeated_send_back_makes_one_copy_until_the_group_meets_the_message_anew() {
     let server = Server::serve(&[]);
     let mut wire = Wire::to(server.broker());
     let sent = position(&wire.ok(message("orders", "bad", "")));
@@ -217,9 +217,43 @@ fn a_repeated_send_back_makes_one_copy_for_each_group_until_a_reset() {
     assert_eq!(listed(&mut wire, "timer", "RETRY_TOPIC"), ["orders"; 2]);
 
     let reset = Command::request(request::RESET_OFFSETS).field("group", "billing").field("topic", "orders");
-    wire.ok(reset.field("timestamp", 0));
-    wire.ok(send_back("billing", sent, 18));
-    assert_eq!(listed(&mut wire, "timer", "RETRY_TOPIC").len(), 3);
+    let delete =
+        Command::request(request::DELETE_GROUP).field("groupName", "billing").field("cleanOffset", true);
+    for (change, copies) in [
+        (commit("orders", 0, 1), 2),
+        (commit("orders", 0, 0), 3),
+        (reset.field("timestamp", 0), 4),
+        (delete, 5),
+    ] {
+        wire.ok(change);
+        (0..2).for_each(|_| drop(wire.ok(send_back("billing", sent, 18))));
+        assert_eq!(listed(&mut wire, "timer", "RETRY_TOPIC").len(), copies);
+    }
+}
+
+#[test]
+fn a_message_with_as_many_properties_as_are_accepted_can_still_become_a_dead_letter() {
+    let server = Server::serve(&[]);
+    let (mut wire, topic) = (Wire::to(server.broker()), "t".repeat(127));
+    let mut replies =
+        (0..32_767).rev().map(|bytes| wire.call(message(&topic, "big", &format!("p={}", "v".repeat(bytes)))));
+    let sent = replies.find(|reply| reply.code() == response::SUCCESS).unwrap();
+    wire.ok(send_back("billing", position(&sent), -1).field("error", "e".repeat(2000)));
+    assert_eq!(listed(&mut wire, "dead-letter", "HELD_STATE"), ["dead"]);
+}
+
+#[test]
+fn of_two_outcomes_on_one_connection_the_first_counts_even_after_a_check() {
+    let server = Server::serve(&QUICK_CHECKS[..2]);
+    let mut wire = producer(&server);
+    (0..100).for_each(|id| drop(wire.ok(message("orders", &id.to_string(), HALF))));
+    for check in (0..100).map(|_| wire.notice()).collect::<Vec<_>>() {
+        let outcome =
+            |outcome| end(number(&check, "commitLogOffset"), check.header.text("msgId").unwrap(), outcome);
+        wire.start(one_way(outcome(ROLLBACK))).unwrap();
+        wire.refused(outcome(COMMIT), response::SETTLED_OTHERWISE, "rolled back");
+    }
+    assert_eq!(ids(&mut wire, "orders"), [""; 0]);
 }
 
 #[test]

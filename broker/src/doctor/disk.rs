@@ -13,6 +13,15 @@ pub(super) fn space(usage: &Usage) -> Option<Finding> {
     if let Some(refusal) = &usage.refusal {
         return Some(finding("sends-refused", "disk", format!("Sends are refused: {refusal}."), FIX));
     }
+    if let Some(failure) = &usage.upkeep_failure {
+        let problem = format!("The log may not be trimmed, and will then fill the disk: {failure}.");
+        return Some(finding(
+            "upkeep-failing",
+            "disk",
+            problem,
+            "Mend what it names. `apogee store verify` finds any damage.",
+        ));
+    }
     let Usage { free_bytes, .. } = *usage;
     let log_bytes: u64 = usage.segments.iter().map(|(bytes, _)| bytes).sum();
     // A log under a cap needs room to reach it, and no more.
@@ -46,7 +55,8 @@ mod tests {
 
     fn check(log_gib: u64, free_mib: u64, cap_gib: Option<u64>) -> Option<String> {
         let (segments, cap) = (vec![(log_gib << 30, Timestamp(0))], cap_gib.map(|cap| cap << 30));
-        space(&Usage { segments, cap, free_bytes: free_mib << 20, refusal: None }).map(|found| found.check)
+        space(&Usage { segments, cap, free_bytes: free_mib << 20, ..Usage::default() })
+            .map(|found| found.check)
     }
 
     #[test]
@@ -60,5 +70,7 @@ mod tests {
         }
         let full = Usage { refusal: Some(WriteError::Full(80)), ..Usage::default() };
         assert_eq!(space(&full).unwrap().check, "sends-refused");
+        let stuck = Usage { upkeep_failure: Some("a timer is damaged".into()), ..Usage::default() };
+        assert_eq!(space(&stuck).unwrap().check, "upkeep-failing");
     }
 }

@@ -159,7 +159,7 @@ async fn a_timer_is_late_five_seconds_after_its_time_and_not_once_it_has_fired()
              timers."]
     );
     let shelf = clinic.broker.store.sequencer().stocks(Purpose::Timer).next().unwrap().0;
-    assert_eq!(clinic.broker.fire(shelf, clinic.time(65)).await, Ok(1));
+    assert_eq!(clinic.broker.fire(shelf, clinic.time(65)).await.map(|fired| fired.count), Ok(1));
     clinic.assert_healthy(66).await;
 }
 

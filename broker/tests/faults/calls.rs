@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use apogee_broker::{Backoff, Broker, Claim, Error, Listing, Outgoing, Receipt, Resolution, SendBack, Sends};
+use apogee_broker::{
+    Backoff, Broker, Claim, Error, Listing, Notice, Outgoing, Receipt, Resolution, SendBack, Sends,
+};
 use apogee_common::batch::Item;
 use apogee_common::recall::RecallHandle;
 use apogee_common::record::Record;
@@ -12,7 +14,8 @@ use apogee_common::{LogPosition, QueueId, QueueOffset, Timestamp, properties};
 
 use crate::rig::{GROUP, HOST, QUEUES};
 
-pub const PRODUCERS: &str = "checkout";
+pub const PRODUCERS: [&str; 2] = ["checkout", "refunds"];
+pub const GROUPS: [&str; 2] = [GROUP, "audit"];
 pub const HALF: &str = "TRAN_MSG=true,PGROUP=checkout";
 
 /// A message as a client gets it.
@@ -50,6 +53,11 @@ impl Seen {
     }
 }
 
+/// Which of the producer groups, and of the consumer groups, a message has to do with.
+pub fn side_of(id: usize) -> usize {
+    usize::from(id % 7 == 5 || id % 7 == 3)
+}
+
 pub fn body_of(id: usize) -> String {
     crate::rig::body(id, id * 37 % 400)
 }
@@ -84,8 +92,8 @@ impl Caller {
     }
 
     pub async fn end(self, id: usize, position: LogPosition, resolution: Resolution) -> Result<(), Error> {
-        let id = id.to_string();
-        let claim = Claim { group: PRODUCERS, ids: [Some(&id), None] };
+        let (group, id) = (PRODUCERS[side_of(id)], id.to_string());
+        let claim = Claim { group, ids: [Some(&id), None] };
         self.broker.committed(self.broker.end_transaction(position, claim, resolution, self.now).await?).await
     }
 
@@ -96,10 +104,10 @@ impl Caller {
     }
 
     /// The error that it gives is the position, so each copy tells which delivery it is of.
-    pub async fn send_back(self, position: LogPosition, backoff: Backoff) -> Result<(), Error> {
+    pub async fn send_back(self, group: &str, position: LogPosition, backoff: Backoff) -> Result<(), Error> {
         let (error, store_host) = (&position.to_string(), HOST.into());
         let back = SendBack {
-            group: GROUP,
+            group,
             position,
             id: None,
             backoff,
@@ -109,6 +117,16 @@ impl Caller {
             store_host,
         };
         self.broker.send_back(back, self.now).await
+    }
+
+    /// A producer connects, takes the checks that it is offered, and goes.
+    pub async fn take_checks(self, group: &str) -> Result<Vec<Seen>, Error> {
+        let (session, mut notices) = self.broker.open_session();
+        self.broker.offer_checks(self.now);
+        session.produce_as("client", [group].into_iter());
+        self.broker.offer_checks(self.now);
+        let Ok(Notice::ChecksDue(group)) = notices.try_recv() else { return Ok(Vec::new()) };
+        Ok(Seen::all(&session.take_checks(group, HOST.into(), self.now).await?))
     }
 
     /// In pages of three.
@@ -129,7 +147,7 @@ impl Caller {
 
     pub async fn fire_all(self) -> Result<(), Error> {
         while let Some((shelf, _)) = self.broker.timers_due_by(self.now).pop() {
-            self.broker.fire(shelf, self.now).await?;
+            self.broker.committed(self.broker.fire(shelf, self.now).await?.after).await?;
         }
         Ok(())
     }

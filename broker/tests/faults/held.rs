@@ -1,15 +1,17 @@
-//! Held messages on a disk that fills up or rots, and under a size cap.
+//! Held messages on a disk that fills up or rots, and under a size cap; twins; and the lease of a lock.
+
+use std::time::Instant;
 
 use apogee_broker::{Error, Resolution};
-use apogee_common::LogPosition;
 use apogee_common::remoting::extensions::HeldKind;
+use apogee_common::{LogPosition, QueueId};
 use apogee_store::Options;
 use apogee_store::disk::SimulatedDisk;
 
-use crate::calls::{HALF, Seen, body_of, seconds};
+use crate::calls::{HALF, PRODUCERS, Seen, body_of, seconds};
 use crate::damage::{flip, run_salvage};
 use crate::disk_errors::fill;
-use crate::rig::{RETENTION, Rig, body, files, options};
+use crate::rig::{GROUP, RETENTION, Rig, body, files, options};
 
 /// Timers for queue 0 of `orders`, with the ids 0, 2, 4 and so on, all due at once in a thousand seconds.
 fn set_timers(rig: &mut Rig, count: usize) -> Vec<LogPosition> {
@@ -92,4 +94,65 @@ fn a_damaged_timer_is_never_delivered_and_a_salvage_frees_those_behind_it() {
     fire(&mut rig).unwrap();
     assert_delivered(&rig, &[0, 4]);
     assert!(rig.drive(rig.caller().list(HeldKind::Timer)).unwrap().is_empty());
+}
+
+/// Moves the clock past the first check, and returns the halves that a producer is then asked about.
+fn check(rig: &mut Rig) -> Vec<LogPosition> {
+    rig.now = rig.now + seconds(7);
+    rig.drive(rig.caller().take_checks(PRODUCERS[0])).unwrap().iter().map(|half| half.position).collect()
+}
+
+#[test]
+fn a_half_that_is_sent_again_after_its_check_gives_one_copy_whichever_is_committed_first() {
+    for order in [[0, 1], [1, 0]] {
+        let mut rig = Rig::new();
+        let send = |rig: &mut Rig| rig.drive(rig.caller().send("orders", 0, HALF.into())).unwrap().position;
+        let first = send(&mut rig);
+        assert_eq!(check(&mut rig), [first]);
+        let twins = [first, send(&mut rig)];
+        order
+            .iter()
+            .for_each(|twin| rig.drive(rig.caller().end(0, twins[*twin], Resolution::Commit)).unwrap());
+        assert_delivered(&rig, &[0]);
+    }
+}
+
+#[test]
+fn halves_with_one_id_and_body_but_other_keys_are_not_twins() {
+    let mut rig = Rig::new();
+    let sent = ["a", "b"]
+        .map(|key| rig.drive(rig.caller().send("orders", 0, format!("{HALF},KEYS={key}"))).unwrap().position);
+    assert_eq!(check(&mut rig), sent);
+    sent.iter().for_each(|half| rig.drive(rig.caller().end(0, *half, Resolution::Commit)).unwrap());
+    assert_delivered(&rig, &[0, 0]);
+}
+
+#[test]
+fn a_recall_is_too_late_once_a_twin_has_fired_and_still_stops_the_other() {
+    let mut rig = Rig::new();
+    let [_, second] = [(); 2].map(|()| {
+        let sent = rig.drive(rig.caller().send("orders", 0, "TIMER_DELAY_SEC=3".into())).unwrap();
+        rig.now = rig.now + seconds(2);
+        sent.position
+    });
+    rig.drive(rig.caller().fire_all()).unwrap();
+    for _ in 0..2 {
+        assert!(matches!(rig.drive(rig.caller().recall("orders", 0, second)), Err(Error::CannotRecall(_))));
+    }
+    fire(&mut rig).unwrap();
+    assert_delivered(&rig, &[0]);
+}
+
+#[test]
+fn a_lock_lasts_a_minute_from_its_renewal_or_from_a_restart() {
+    let (mut rig, start) = (Rig::with_orders(1), Instant::now());
+    let lock = |rig: &mut Rig, client, second| {
+        let (queues, now) = ([("orders", QueueId(0))], start + seconds(second));
+        rig.finish(async |broker| broker.lock_queues(GROUP, client, &queues, now).await).unwrap()[0]
+    };
+    let granted =
+        [("a", 0), ("a", 20), ("b", 79), ("b", 80), ("a", 81)].map(|(client, at)| lock(&mut rig, client, at));
+    assert_eq!(granted, [true, true, false, true, false]);
+    let mut rig = Rig::open(&rig.close(), options()).unwrap();
+    assert_eq!([500, 559, 560].map(|at| lock(&mut rig, "a", at)), [false, false, true]);
 }

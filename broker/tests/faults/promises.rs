@@ -9,7 +9,7 @@ use apogee_broker::{Config, Error, Receipt, Resolution};
 use apogee_common::remoting::extensions::{Action, HELD_STATE};
 use apogee_common::{LogPosition, Timestamp, names, properties};
 
-use crate::calls::{Seen, body_of, seconds};
+use crate::calls::{GROUPS, Seen, body_of, seconds, side_of};
 
 pub const RETRY_DELAY: Duration = Duration::from_secs(4);
 pub const MAX_RETRIES: i32 = 2;
@@ -22,7 +22,7 @@ pub fn config() -> Config {
         transaction_max_checks: 2,
         dead_letter_retention: seconds(1000),
         max_timers_per_topic: 12,
-        max_transactions_per_group: 12,
+        max_transactions_per_group: 8,
         max_dead_letters_per_group: 2,
         deduplicate_sends: true,
         ..Config::default()
@@ -43,6 +43,8 @@ pub struct Life {
     pub latest: Timestamp,
     pub is_delivered: bool,
 
+    /// The outcome that was asked first. A crash makes that unknown, as it may have lost the request.
+    pub first_asked: Option<Option<Resolution>>,
     pub asked_commit: bool,
     pub asked_rollback: bool,
     pub operator_acted: bool,
@@ -80,6 +82,8 @@ pub struct Promises {
     pub deliveries: BTreeMap<LogPosition, Delivery>,
     /// Where the retained log begins. What became of earlier messages may be forgotten.
     pub start: LogPosition,
+    /// The latest time given to any call that has run since the queues were last read.
+    pub acting_at: Timestamp,
     /// How often each interesting thing happened, to show that the simulation gets there.
     pub tally: BTreeMap<&'static str, u32>,
 }
@@ -100,16 +104,38 @@ impl Promises {
     }
 
     pub fn crashed(&mut self) {
-        self.lives.iter_mut().for_each(|life| life.free_checks = life.free_checks.max(life.checks));
+        for life in &mut self.lives {
+            life.free_checks = life.free_checks.max(life.checks);
+            life.first_asked = life.first_asked.map(|_| None);
+        }
     }
 
-    pub fn sent(&mut self, id: usize, result: Result<Receipt, Error>) {
+    /// Whether a quota that the newest message needs could be full, by its own owner's messages alone.
+    pub fn may_be_full_for(&self, id: usize) -> bool {
+        let new = &self.lives[id];
+        let others = || self.lives[..id].iter().enumerate().filter(|(_, life)| !life.was_refused);
+        let is_settled = |life: &Life| life.outcome.is_some() && !(life.asked_commit && life.asked_rollback);
+        let halves = others()
+            .filter(|(other, life)| life.is_half && side_of(*other) == side_of(id) && !is_settled(life));
+        let is_waiting = |life: &Life| life.due.is_some() && !life.is_delivered && !life.is_recalled;
+        let timers = others().filter(|(_, life)| life.topic == new.topic && is_waiting(life));
+        new.is_half && halves.count() as u64 >= config().max_transactions_per_group
+            || new.due.is_some() && timers.count() as u64 >= config().max_timers_per_topic
+    }
+
+    /// The same for a group's dead letters, at any time so far.
+    fn has_had_many_dead(&self, id: usize) -> bool {
+        let is_its = |dead: &&Delivery| side_of(dead.message.id()) == side_of(id) && is_dead(&dead.message);
+        self.deliveries.values().filter(is_its).count() as u64 >= config().max_dead_letters_per_group
+    }
+
+    pub fn sent(&mut self, id: usize, result: Result<Receipt, Error>, may_be_full: bool) {
         let life = &mut self.lives[id];
         match result {
             Ok(receipt) => {
                 assert!(*life.receipt.get_or_insert(receipt) == receipt, "a repeat got {receipt:?}: {life:?}")
             }
-            Err(Error::Quota { .. }) if life.receipt.is_none() => {
+            Err(Error::Quota { .. }) if may_be_full => {
                 life.was_refused = true;
                 self.count("refused by a quota");
             }
@@ -123,6 +149,8 @@ impl Promises {
             if asked == Resolution::Commit { life.asked_rollback } else { life.asked_commit };
         match result {
             Ok(()) => {
+                let is_first = life.first_asked.flatten().is_none_or(|first| first == asked);
+                assert!(is_first || life.operator_acted, "the first outcome was overtaken: {life:?}");
                 let first = *life.outcome.get_or_insert(asked);
                 assert!(first == asked || life.operator_acted && life.asked_commit, "two outcomes: {life:?}");
                 life.outcome = Some(if first == asked { first } else { Resolution::Commit });
@@ -139,7 +167,8 @@ impl Promises {
         }
     }
 
-    pub fn checked(&mut self, half: &Seen) {
+    pub fn checked(&mut self, half: &Seen, side: usize) {
+        assert_eq!(side_of(half.id()), side, "another group was asked");
         let life = &mut self.lives[half.id()];
         life.checks += 1;
         assert!(
@@ -182,7 +211,16 @@ impl Promises {
             Err(Error::Invalid(_)) => {
                 assert!(position < self.start, "a send-back found nothing at {position}")
             }
-            Err(Error::Quota { .. }) => {}
+            Err(Error::Quota { owner, .. }) => {
+                let side = side_of(self.deliveries[&position].message.id());
+                let is_waiting =
+                    |other: &&Delivery| side_of(other.message.id()) == side && other.failed_at.is_some();
+                let failed = self.deliveries.values().filter(is_waiting).count() as u64;
+                assert!(
+                    owner.contains(GROUPS[side]) && failed > config().max_timers_per_topic,
+                    "{owner} is not full"
+                );
+            }
             Err(error) => panic!("{error}"),
         }
     }
@@ -192,7 +230,8 @@ impl Promises {
         match result {
             Ok(()) => assert!(*dead.settled_by.get_or_insert(action) == action, "settled twice: {dead:?}"),
             Err(Error::Settled(_) | Error::NotHeld(_)) => {
-                let may_have_gone = dead.asked.len() > 1
+                let may_have_gone = dead.asked.iter().any(|asked| *asked != action)
+                    || position < self.start
                     || dead.latest >= dead.failed_at.unwrap() + config().dead_letter_retention;
                 assert!(may_have_gone, "a dead letter is gone: {dead:?}");
             }
@@ -203,7 +242,9 @@ impl Promises {
     /// Each queue's messages come in order, and once.
     pub fn delivered(&mut self, message: Seen, now: Timestamp) {
         assert_eq!(message.body, body_of(message.id()));
-        let mut failed_at = None;
+        let (mut failed_at, may_be_full) = (None, self.has_had_many_dead(message.id()));
+        let is_its_groups = message.topic.ends_with(GROUPS[side_of(message.id())]);
+        assert!(is_its_groups || !names::belongs_to_group(&message.topic), "another group got {message:?}");
         match message.get(properties::LAST_ERROR).parse().map(LogPosition) {
             Err(_) => self.delivered_first(&message),
             Ok(failed) if message.retries == 0 => {
@@ -229,9 +270,10 @@ impl Promises {
                     failed_at = failed.failed_at;
                 } else {
                     assert!(
-                        failed.latest > failed.failed_at.unwrap() + RETRY_DELAY,
+                        self.acting_at > failed.failed_at.unwrap() + RETRY_DELAY,
                         "retried early: {failed:?}"
                     );
+                    assert!(!is_last || may_be_full, "retried after its last attempt: {failed:?}");
                 }
                 self.count(if is_dead(&message) {
                     "dead"
@@ -265,7 +307,7 @@ impl Promises {
         assert!(!std::mem::replace(&mut life.is_delivered, true), "delivered twice: {life:?}");
         let life = &self.lives[message.id()];
         assert!(!life.is_recalled && !life.was_refused, "delivered against its sender's word: {life:?}");
-        assert!(life.due <= Some(life.latest), "delivered early: {life:?}");
+        assert!(life.due <= Some(self.acting_at), "delivered early: {life:?}");
         if life.is_half {
             assert!(life.asked_commit, "delivered with no commit: {life:?}");
             assert!(
@@ -338,7 +380,10 @@ impl Promises {
                 );
             }
         }
-        assert!(dead_letters.len() as u64 <= config().max_dead_letters_per_group);
+        for group in GROUPS {
+            let count = dead_letters.iter().filter(|dead| dead.topic.ends_with(group)).count();
+            assert!(count as u64 <= config().max_dead_letters_per_group);
+        }
         for (listed, what) in
             [(transactions, "a half outlived retention"), (dead_letters, "a dead letter outlived retention")]
         {

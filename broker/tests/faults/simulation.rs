@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use apogee_broker::{AttributePatch, Backoff, Error, Notice, PullStatus, Resolution, Session};
+use apogee_broker::{AttributePatch, Backoff, Error, PullStatus, Resolution};
 use apogee_common::catalog::GroupConfig;
 use apogee_common::remoting::extensions::{Action, HeldKind};
 use apogee_common::{LogPosition, QueueId, QueueOffset, Timestamp, names};
@@ -13,9 +13,9 @@ use fastrand::Rng;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
-use crate::calls::{Caller, HALF, PRODUCERS, Seen, seconds};
-use crate::promises::{Life, MAX_RETRIES, Promises, config};
-use crate::rig::{GROUP, HOST, QUEUES, RETENTION, Rig, derived_files, options, seeds};
+use crate::calls::{Caller, GROUPS, PRODUCERS, Seen, seconds, side_of};
+use crate::promises::{Life, MAX_RETRIES, Promises, RETRY_DELAY, config};
+use crate::rig::{GROUP, QUEUES, RETENTION, Rig, derived_files, options, seeds};
 
 const STEPS: usize = 700;
 const TOPICS: [&str; 2] = ["orders", "reminders"];
@@ -27,7 +27,8 @@ type News = Box<dyn FnOnce(&mut World)>;
 struct World {
     random: Rng,
     rig: Rig,
-    calls: Vec<LocalBoxFuture<'static, News>>,
+    /// Each with the time that it was given.
+    calls: Vec<(Timestamp, LocalBoxFuture<'static, News>)>,
     promises: Promises,
     read_to: BTreeMap<(String, u32), QueueOffset>,
     /// Who was last granted the lock, and has not asked to give it up.
@@ -40,9 +41,11 @@ impl World {
     fn new(seed: u64) -> Self {
         fastrand::seed(seed);
         let mut rig = Rig::open_with(&SimulatedDisk::default(), options(), config()).unwrap();
-        let group = GroupConfig { max_retries: MAX_RETRIES, ..GroupConfig::default() };
-        rig.finish(async |broker| broker.upsert_group(GROUP, group, AttributePatch::default()).await)
-            .unwrap();
+        for name in GROUPS {
+            let group = GroupConfig { max_retries: MAX_RETRIES, ..GroupConfig::default() };
+            rig.finish(async |broker| broker.upsert_group(name, group, AttributePatch::default()).await)
+                .unwrap();
+        }
         let (calls, promises, read_to, lock_holder, repeatable) = Default::default();
         Self { random: Rng::with_seed(seed), rig, calls, promises, read_to, lock_holder, repeatable }
     }
@@ -53,13 +56,15 @@ impl World {
         call: impl Future<Output = T> + 'static,
         tell: impl FnOnce(&mut Self, T) + 'static,
     ) {
-        self.calls
-            .push(call.map(|result| Box::new(|world: &mut Self| tell(world, result)) as News).boxed_local());
+        let call = call.map(|result| Box::new(|world: &mut Self| tell(world, result)) as News);
+        self.calls.push((self.rig.now, call.boxed_local()));
         self.poll(self.calls.len() - 1);
     }
 
     fn poll(&mut self, index: usize) {
-        if let Some(news) = (&mut self.calls[index]).now_or_never() {
+        let (now, call) = &mut self.calls[index];
+        self.promises.acting_at = self.promises.acting_at.max(*now);
+        if let Some(news) = call.now_or_never() {
             drop(self.calls.swap_remove(index));
             self.promises.start = self.rig.store.sequencer().start();
             news(self);
@@ -131,9 +136,16 @@ impl World {
         let (topic, is_half) = (TOPICS[random.usize(..2)], random.u8(..5) < 2);
         // Due times are coarse, so that many are equal.
         let ahead = if random.u8(..5) == 0 { 500_000 } else { 10_000 };
-        let due = random.bool().then(|| Timestamp((now.0 + random.u64(..ahead)) / 5000 * 5000));
-        let mut properties = format!("KEYS=key{},{}", id % 3, if is_half { HALF } else { "" });
-        properties.extend(due.map(|due| format!(",TIMER_DELIVER_MS={due}")));
+        let (time, ms) = (Timestamp((now.0 + random.u64(..ahead)) / 5000 * 5000), random.u64(1..ahead));
+        // A relative delay is a millisecond longer, to make up for the rounding of the clock.
+        let (due, delay) = match random.u8(..10) {
+            0..3 => (Some(time), format!("TIMER_DELIVER_MS={time}")),
+            3 => (Some(Timestamp(now.0 + ms + 1)), format!("TIMER_DELAY_MS={ms}")),
+            4 => (Some(Timestamp((now + RETRY_DELAY).0 + 1)), "DELAY=1".into()),
+            _ => (None, String::new()),
+        };
+        let properties =
+            format!("KEYS=key{},{delay},TRAN_MSG={is_half},PGROUP={}", id % 3, PRODUCERS[side_of(id)]);
         let life = Life {
             topic,
             properties: properties.clone(),
@@ -144,8 +156,9 @@ impl World {
             ..Life::default()
         };
         self.promises.lives.push(life);
+        let may_be_full = self.promises.may_be_full_for(id);
         self.call(self.rig.caller().send(topic, id, properties), move |world, sent| {
-            world.promises.sent(id, sent)
+            world.promises.sent(id, sent, may_be_full)
         });
     }
 
@@ -153,7 +166,7 @@ impl World {
         if let Some((id, _)) = self.pick(|_| true).filter(|(id, _)| *id >= self.repeatable) {
             let life = &self.promises.lives[id];
             let sending = self.rig.caller().send(life.topic, id, life.properties.clone());
-            self.call(sending, move |world, sent| world.promises.sent(id, sent));
+            self.call(sending, move |world, sent| world.promises.sent(id, sent, false));
             self.promises.count("sent again");
         }
     }
@@ -174,6 +187,7 @@ impl World {
         life.asked_commit |= resolution == Resolution::Commit;
         life.asked_rollback |= resolution == Resolution::Rollback;
         life.operator_acted |= by_operator;
+        life.first_asked.get_or_insert(Some(resolution));
         let ending = async move {
             match by_operator {
                 true => caller.broker.settle_held(position, action, caller.now).await,
@@ -183,17 +197,12 @@ impl World {
         self.call(ending, move |world, ended| world.promises.ended(id, resolution, by_operator, ended));
     }
 
-    /// A producer connects, answers some of its checks, and goes.
+    /// It answers some of them.
     fn check(&mut self) {
-        let Caller { broker, now } = self.rig.caller();
-        broker.offer_checks(now);
-        let (session, mut notices): (Session, _) = broker.open_session();
-        session.produce_as("client", [PRODUCERS].into_iter());
-        broker.offer_checks(now);
-        let Ok(Notice::ChecksDue(group)) = notices.try_recv() else { return };
-        self.call(async move { session.take_checks(group, HOST.into(), now).await }, |world, records| {
-            let halves = Seen::all(&records.unwrap());
-            halves.iter().for_each(|half| world.promises.checked(half));
+        let side = self.random.usize(..2);
+        self.call(self.rig.caller().take_checks(PRODUCERS[side]), move |world, halves| {
+            let halves = halves.unwrap();
+            halves.iter().for_each(|half| world.promises.checked(half, side));
             for half in halves {
                 if world.random.u8(..4) == 0 {
                     world.end(half.id(), half.position);
@@ -248,10 +257,11 @@ impl World {
         let (now, gives_up) = (self.rig.now, self.random.u8(..8) == 0);
         delivery.failed_at = Some(delivery.failed_at.map_or(now, |earlier| earlier.min(now)));
         delivery.may_give_up |= gives_up;
-        let sending = self
-            .rig
-            .caller()
-            .send_back(position, if gives_up { Backoff::GiveUp } else { Backoff::AsTheGroupSays });
+        let sending = self.rig.caller().send_back(
+            GROUPS[side_of(delivery.message.id())],
+            position,
+            if gives_up { Backoff::GiveUp } else { Backoff::AsTheGroupSays },
+        );
         self.call(sending, move |world, sent| world.promises.sent_back(position, sent));
     }
 
@@ -327,6 +337,7 @@ impl World {
                 }
             }
         }
+        self.promises.acting_at = Timestamp(0);
     }
 
     /// After a power cut or a kill, and sometimes with nothing left but the log.

@@ -3,13 +3,14 @@
 //! Sends are staged and sequenced together, and their replies held until the commit point passes them. Any
 //! other request is a future, begun in its turn, that only takes a place among the pending if it has to wait.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use apogee_broker::{Broker, Notice};
+use apogee_broker::{Broker, Notice, ProducerGroup};
 use apogee_common::Malformed;
 use apogee_common::remoting::{Command, Envelope, Header, IDLE_LIMIT, Language, request, response};
 use bytes::Bytes;
@@ -45,7 +46,7 @@ const MAX_LINGER: Duration = Duration::from_secs(2);
 enum Done {
     /// With the bytes of the request, and its reply if it gets one.
     Request(usize, Option<Command>),
-    Checks(Vec<Command>),
+    Checks(ProducerGroup, Vec<Command>),
     Routes,
     HangUp,
 }
@@ -59,6 +60,8 @@ struct Connection<'a> {
     stage: Stage,
     outbox: Outbox,
     unconfirmed: Unconfirmed,
+    /// The groups whose checks are being read.
+    checking: BTreeSet<ProducerGroup>,
     pending: FuturesUnordered<BoxFuture<'a, Done>>,
     pending_bytes: usize,
     /// Requests that wait for the broker itself, which are worth waiting for before closing.
@@ -87,6 +90,7 @@ pub(super) async fn serve(
         stage: Stage::default(),
         outbox: Outbox::default(),
         unconfirmed: Unconfirmed::default(),
+        checking: BTreeSet::new(),
         pending: FuturesUnordered::new(),
         pending_bytes: 0,
         owed: FuturesUnordered::new(),
@@ -214,8 +218,10 @@ impl<'a> Connection<'a> {
             Notice::Reply(reply) => {
                 self.unconfirmed.push(reply).into_iter().for_each(|push| self.outbox.push(push))
             }
-            Notice::ChecksDue(group) if self.takes_frames() => {
-                self.owed.push(push::checks(self.client, group).map(Done::Checks).boxed());
+            Notice::ChecksDue(group) if self.takes_frames() && self.checking.insert(group) => {
+                self.owed.push(
+                    push::checks(self.client, group).map(move |checks| Done::Checks(group, checks)).boxed(),
+                );
             }
             // They are offered again.
             Notice::ChecksDue(_) => {}
@@ -228,7 +234,10 @@ impl<'a> Connection<'a> {
                 self.pending_bytes -= bytes;
                 reply.into_iter().for_each(|reply| self.outbox.push(reply));
             }
-            Done::Checks(checks) => checks.into_iter().for_each(|check| self.outbox.push(check)),
+            Done::Checks(group, checks) => {
+                self.checking.remove(&group);
+                checks.into_iter().for_each(|check| self.outbox.push(check));
+            }
             Done::Routes => self.publishing -= 1,
             Done::HangUp => self.is_hanging_up = true,
         }
