@@ -12,6 +12,10 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::output::Output;
 
+/// Buffers are made on one thread and freed on another, and under glibc's allocator memory grew with each burst.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// A message broker for RocketMQ clients that never loses what it acknowledged.
 #[derive(Parser)]
 #[command(version, after_help = "Start with `apogee serve`, then `apogee send orders hello`.")]
