@@ -4,9 +4,9 @@ import secrets
 
 import pytest
 
-from harness.client import ALL, JVM, Client, ClientError
+from harness.client import Client, ClientError
 from harness.cluster import Cluster
-from harness.messages import Message, contents
+from harness.messages import Message, contents, numbered
 
 MESSAGE_ILLEGAL = 13
 LIMIT = 4 << 20
@@ -30,20 +30,26 @@ def test_an_oversize_message_gets_13_with_the_limit(cluster: Cluster, client: Cl
     assert_still_empty(cluster, client, topic)
 
 
+def test_a_timer_too_far_ahead_gets_13(cluster: Cluster, client: Client) -> None:
+    topic = cluster.topic()
+
+    with pytest.raises(ClientError) as refusal:
+        client.send(topic, Message("too far"), timer="TIMER_DELAY_SEC", time=401 * 86_400)
+
+    assert refusal.value.code == MESSAGE_ILLEGAL
+    assert_still_empty(cluster, client, topic)
+
+
+# Java refuses this by itself.
 @pytest.mark.apogee_only
-@pytest.mark.parametrize(
-    ("name", "how", "reason"),
-    [(name, "send_delayed", "delay") for name in ALL]
-    + [(name, "send_timed", "delay|timer") for name in JVM]
-    + [(name, "send_transaction", "transaction") for name in [*JVM, "go"]],
-)
-def test_a_delay_or_a_transaction_is_refused_and_never_stored_as_a_plain_message(
-    cluster: Cluster, client: Client, how: str, reason: str
+@pytest.mark.parametrize("name", ["go"])
+def test_a_batch_with_a_delay_gets_13_and_is_not_delivered_at_once(
+    cluster: Cluster, client: Client
 ) -> None:
     topic = cluster.topic()
 
-    with pytest.raises(ClientError, match=f"(?i){reason}") as refusal:
-        client.send(topic, Message("not plain"), how=how)
+    with pytest.raises(ClientError, match="batch") as refusal:
+        client.send(topic, *numbered("batched", 2), how="send_batch", delay_level=1)
 
-    assert (refusal.value.code or 0) > 0, "the error is not the broker's"
+    assert refusal.value.code == MESSAGE_ILLEGAL
     assert_still_empty(cluster, client, topic)

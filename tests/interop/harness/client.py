@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from harness import builds
-from harness.messages import PROPERTIES, Delivery, Message, contents
+from harness.messages import PROPERTIES, Delivery, Message, contents, unique
 from harness.process import Process
 from harness.waiting import PROMPTLY, becomes
 
 JAVA = ["java5", "java4"]
 JVM = [*JAVA, "spring"]
 ALL = [*JVM, "go", "python"]
+# Those with transactions, SQL92 filters, request-reply, namespaces and tracing.
+FULL = [*JVM, "go"]
 # Each client with each style of group consumer that it has.
-CONSUMERS = [(name, "push") for name in ALL] + [(name, "lite") for name in [*JVM, "go"]]
+CONSUMERS = [(name, "push") for name in ALL] + [(name, "lite") for name in FULL]
 
 
 class ClientError(AssertionError):
@@ -57,7 +59,10 @@ class Client(Process):
         return self.finish()
 
     def send(self, topic: str, *messages: Message, how: str = "send", **arguments: object) -> Any:
-        """Makes one request. A plain send by Java can name its `queue` and `broker`."""
+        """Makes one request. A plain send by Java can name its `queue` and `broker`.
+
+        Any can have a `delay_level`, or a `timer`, which is a property's name, with its `time`.
+        """
         return self.call(how, topic=topic, messages=[*map(asdict, messages)], **arguments)
 
     def spread(self, topic: str, messages: Sequence[Message], queues: int = 1) -> None:
@@ -78,9 +83,24 @@ class Client(Process):
         self.begin_pull(topic, **arguments)
         return self.finish_pull()
 
-    def subscribe(self, topic: str, group: str, style: str = "push", tags: str = "*") -> "Consumer":
-        self.call("subscribe", topic=topic, group=group, style=style, tags=tags)
-        return Consumer(self, topic, group)
+    def subscribe(
+        self, topic: str, group: str, style: str = "push", **options: object
+    ) -> "Consumer":
+        """Starts a `push`, `lite`, `orderly`, `broadcast` or `reply` consumer.
+
+        It filters by `tags` or `sql`, and may have `max_retries`, a `namespace` and `tracing`. Its
+        handler takes `work_ms`, and fails on each body in `failures` as many times as that says.
+        """
+        member = unique("member")
+        options = {"tags": "*", "max_retries": -1, "work_ms": 0, "failures": {}} | options
+        self.call("subscribe", member=member, topic=topic, group=group, style=style, **options)
+        return Consumer(self, topic, group, member)
+
+    def producer(self, group: str, **options: object) -> "Producer":
+        """Starts one with connections of its own. It may have a `namespace` and `tracing`."""
+        producer = Producer(self, unique("producer"))
+        self.call("start_producer", producer=producer.name, group=group, **options)
+        return producer
 
 
 @dataclass(frozen=True)
@@ -94,6 +114,44 @@ class Pulled:
         return contents(self.deliveries)
 
 
+@dataclass(frozen=True)
+class Check:
+    """What a producer was asked about."""
+
+    body: str
+    topic: str
+    unique_id: str
+
+
+@dataclass(frozen=True)
+class Producer:
+    """A running member of a producer group, which leaves it when its `with` block ends."""
+
+    client: Client
+    name: str
+
+    def __enter__(self) -> "Producer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.client.call("stop_producer", producer=self.name)
+
+    def send(self, topic: str, message: Message, how: str = "send", **arguments: object) -> Any:
+        return self.client.send(topic, message, how=how, producer=self.name, **arguments)
+
+    def transact(self, topic: str, message: Message, outcome: str, **arguments: object) -> Check:
+        """Sends a half and then `commit`, `rollback` or `unknown`. Returns what a check would ask."""
+        receipt = self.send(topic, message, "send_transaction", outcome=outcome, **arguments)
+        return Check(message.body, topic, receipt["unique_id"])
+
+    def answer_checks(self, outcome: str) -> None:
+        """Until this is called, it answers `unknown`."""
+        self.client.call("answer_checks", producer=self.name, outcome=outcome)
+
+    def checks(self) -> list[Check]:
+        return [Check(**check) for check in self.client.call("checks", producer=self.name)]
+
+
 @dataclass
 class Consumer:
     """A running member of a group, which leaves it when its `with` block ends."""
@@ -101,6 +159,7 @@ class Consumer:
     client: Client
     topic: str
     group: str
+    member: str
     running: bool = True
 
     def __enter__(self) -> "Consumer":
@@ -112,10 +171,10 @@ class Consumer:
 
     def stop(self) -> None:
         self.running = False
-        self.client.call("unsubscribe", group=self.group)
+        self.client.call("unsubscribe", member=self.member)
 
     def received(self) -> list[Delivery]:
-        return [*map(Delivery.parse, self.client.call("received", group=self.group))]
+        return [*map(Delivery.parse, self.client.call("received", member=self.member))]
 
     def expect(self, messages: Sequence[Message], seconds: float = PROMPTLY) -> None:
         """Waits until these are all that it has received, in any order."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.client import Client
 from harness.messages import Delivery, unique
-from harness.waiting import becomes, eventually
+from harness.waiting import PROMPTLY, becomes, eventually
 
 
 class Cluster(contextlib.ExitStack):
@@ -36,17 +36,17 @@ class Cluster(contextlib.ExitStack):
         """A Java 5 client of its own, which prepares tests and checks what other clients did."""
         return self.client("witness")
 
-    def topic(self, queues: int = 1) -> str:
+    def topic(self, queues: int = 1, name: str | None = None, **config: object) -> str:
         """A new topic."""
-        topic = unique("topic")
-        self.witness.call("put_topic", address=self.broker, topic=topic, queues=queues)
+        topic = name or unique("topic")
+        self.witness.call("put_topic", address=self.broker, topic=topic, queues=queues, **config)
         self.expect_route(topic, queues)
         return topic
 
     def expect_route(self, topic: str, queues: int) -> None:
         becomes(lambda: self.witness.call("queue_count", topic=topic), queues)
 
-    def stored(self, topic: str, count: int) -> list[Delivery]:
+    def stored(self, topic: str, count: int, seconds: float = PROMPTLY) -> list[Delivery]:
         """Waits until a topic of one queue holds this many messages, and returns them."""
 
         def read() -> list[Delivery]:
@@ -54,4 +54,9 @@ class Cluster(contextlib.ExitStack):
             assert len(deliveries) == count
             return deliveries
 
-        return eventually(read)
+        return eventually(read, seconds)
+
+    def lock(self, topic: str, group: str, holder: str, queue: int = 0) -> bool:
+        """Asks for a queue's lock under that client id, and tells whether it was granted."""
+        where = {"address": self.broker, "topic": topic, "queue": queue}
+        return bool(self.witness.call("lock", **where, group=group, holder=holder))

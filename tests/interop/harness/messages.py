@@ -31,10 +31,13 @@ class Delivery:
     unique_id: str
     stored_at: int
     stored_size: int
+    retries: int
+    received_at: int = field(compare=False)
+    # With those that clients and servers add.
+    properties: dict[str, str] = field(compare=False)
 
     @classmethod
     def parse(cls, report: dict[str, Any]) -> Self:
-        # Clients and servers add properties of their own.
         ours = {name: value for name, value in report["properties"].items() if name in PROPERTIES}
         message = Message(report["body"], report.get("tag", ""), report.get("keys", ""), ours)
         return cls(message, *(report[place.name] for place in fields(cls)[1:]))
@@ -46,6 +49,10 @@ def numbered(label: str, count: int) -> list[Message]:
 
 def contents(deliveries: Iterable[Delivery]) -> list[Message]:
     return [delivery.message for delivery in deliveries]
+
+
+def bodies(deliveries: Iterable[Delivery]) -> list[str]:
+    return [delivery.message.body for delivery in deliveries]
 
 
 def unique(prefix: str) -> str:

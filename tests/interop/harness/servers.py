@@ -1,15 +1,29 @@
 """Starts the servers on loopback."""
 
 import contextlib
+import json
 import os
+import signal
+import subprocess
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from harness import builds
-from harness.process import Process
+from harness.process import ANSWER_SECONDS, Process
 from rocketmq import RocketMQ
 
 ANY_PORT = "127.0.0.1:0"
+
+# The delay of each level from 1 to 18. A first retry waits for level 3, and a second for level 4.
+LEVEL_SECONDS = dict(enumerate([1, 2, 1, 2, *[1] * 13, 3], start=1))
+# Either server's `broker.conf`, which makes its clocks fast.
+QUICK = {
+    "messageDelayLevel": " ".join(f"{seconds}s" for seconds in LEVEL_SECONDS.values()),
+    "transactionTimeOut": 1_000,
+    "transactionCheckInterval": 500,
+    # At that pace the usual 15 would be over in seconds.
+    "transactionCheckMax": 1_000,
+}
 
 
 class Server(Protocol):
@@ -18,16 +32,25 @@ class Server(Protocol):
     nameserver: str
     broker: str
 
-    def restart(self) -> None:
-        """Stops the broker cleanly, and starts it again on the same data and ports."""
+    def restart(self, stop: signal.Signals = signal.SIGTERM) -> None:
+        """Stops the broker with SIGTERM or SIGKILL, and starts it again on the same data and ports."""
 
 
 def apogee(command: str, directory: Path, *arguments: str) -> Process:
     """Runs `serve`, `nameserver` or `broker`, whose one answer is where it listens."""
-    settings = ("APOGEE_", "NAMESRV_ADDR")
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(settings)}
     options = ["--data-dir", str(directory / "data"), "--json", *arguments]
-    return Process([builds.apogee(), command, *options], directory, environment)
+    return Process([builds.apogee(), command, *options], directory, _environment())
+
+
+def cli(nameserver: str, *arguments: str) -> Any:
+    """Runs a client command that must succeed, and returns its one line of JSON."""
+    command = [builds.apogee(), *arguments, "--nameserver", nameserver, "--json"]
+    return json.loads(subprocess.check_output(command, env=_environment(), timeout=ANSWER_SECONDS))
+
+
+def _environment() -> dict[str, str]:
+    settings = ("APOGEE_", "NAMESRV_ADDR")
+    return {key: value for key, value in os.environ.items() if not key.startswith(settings)}
 
 
 class Apogee:
@@ -35,6 +58,8 @@ class Apogee:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
+        self._config = directory / "broker.conf"
+        self._config.write_text("".join(f"{key}={value}\n" for key, value in QUICK.items()))
         self._running = contextlib.ExitStack()
         self.nameserver = self.broker = ANY_PORT
 
@@ -46,13 +71,17 @@ class Apogee:
         with self._running:
             self._stop()
 
-    def restart(self) -> None:
-        self._stop()
+    def restart(self, stop: signal.Signals = signal.SIGTERM) -> None:
+        if stop == signal.SIGKILL:
+            self._process.kill()
+        else:
+            self._stop()
         self._start()
 
     def _start(self) -> None:
         listen = ["--listen", self.broker, "--nameserver-listen", self.nameserver]
-        self._process = self._running.enter_context(apogee("serve", self._directory, *listen))
+        process = apogee("serve", self._directory, "-c", str(self._config), *listen)
+        self._process = self._running.enter_context(process)
         addresses = self._process.read()
         (self.nameserver,), (self.broker,) = addresses["nameserver"], addresses["broker"]
 
@@ -62,6 +91,15 @@ class Apogee:
 
 
 def apache(directory: Path) -> RocketMQ:
-    """Apache RocketMQ, sized for tests."""
-    settings = {"mappedFileSizeCommitLog": 64 << 20, "waitTimeMillsInSendQueue": 10_000}
+    """Apache RocketMQ, sized for tests, and with the features on that Apogee has by default."""
+    settings = {
+        **QUICK,
+        "mappedFileSizeCommitLog": 64 << 20,
+        "waitTimeMillsInSendQueue": 10_000,
+        "enablePropertyFilter": True,
+        "recallMessageEnable": True,
+        "traceTopicEnable": True,
+        # It notes outcomes in batches, and until then checks and commits a transaction again.
+        "transactionOpBatchInterval": 50,
+    }
     return RocketMQ(directory, heap="512m", settings=settings)

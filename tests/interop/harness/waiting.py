@@ -13,6 +13,11 @@ PROMPTLY = 10
 PATIENTLY = 90
 
 
+def now() -> int:
+    """The time as clients and servers tell it, in milliseconds."""
+    return time.time_ns() // 1_000_000
+
+
 def eventually(check: Callable[[], T], seconds: float = PROMPTLY) -> T:
     """Repeats `check` until its assertions hold, and fails with the last that did not."""
     deadline = time.monotonic() + seconds

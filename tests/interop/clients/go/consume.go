@@ -14,17 +14,28 @@ import (
 
 // A subscription is a running consumer and what it has received.
 type subscription struct {
-	stop  func() error
-	lock  sync.Mutex
-	inbox []*primitive.MessageExt
+	request  request
+	stop     func() error
+	lock     sync.Mutex
+	inbox    []object
+	attempts map[string]int
 }
 
 var subscriptions = map[string]*subscription{}
 
-func (s *subscription) add(batch []*primitive.MessageExt) {
+// handle notes the deliveries, is as slow and faulty as it was told, and tells whether all went well.
+func (s *subscription) handle(batch []*primitive.MessageExt) bool {
+	defer time.Sleep(time.Duration(s.request.WorkMillis) * time.Millisecond)
 	s.lock.Lock()
 	defer s.lock.Unlock()
-	s.inbox = append(s.inbox, batch...)
+	s.inbox = append(s.inbox, deliveries(batch)...)
+	handled := true
+	for _, m := range batch {
+		body := string(m.Body)
+		s.attempts[body]++
+		handled = handled && s.attempts[body] > s.request.Failures[body]
+	}
+	return handled
 }
 
 // instance gives a client connections of its own, as it would have in a process of its own.
@@ -42,12 +53,15 @@ func consumerOptions(group string) []consumer.Option {
 }
 
 func selector(r request) consumer.MessageSelector {
+	if r.SQL != "" {
+		return consumer.MessageSelector{Type: consumer.SQL92, Expression: r.SQL}
+	}
 	return consumer.MessageSelector{Type: consumer.TAG, Expression: r.Tags}
 }
 
 func subscribe(r request) (any, error) {
-	s := &subscription{}
-	subscriptions[r.Group] = s
+	s := &subscription{request: r, attempts: map[string]int{}}
+	subscriptions[r.Member] = s
 	if r.Style == "lite" {
 		return nil, s.poll(r)
 	}
@@ -55,19 +69,49 @@ func subscribe(r request) (any, error) {
 }
 
 func (s *subscription) push(r request) error {
-	c, err := rocketmq.NewPushConsumer(consumerOptions(r.Group)...)
+	options := append(consumerOptions(r.Group),
+		consumer.WithNamespace(r.Namespace),
+		consumer.WithMaxReconsumeTimes(r.MaxRetries),
+		consumer.WithConsumerOrder(r.Style == "orderly"))
+	if r.Style == "broadcast" {
+		options = append(options, consumer.WithConsumerModel(consumer.BroadCasting))
+	}
+	if r.Tracing {
+		options = append(options, consumer.WithTrace(traceConfig()))
+	}
+	c, err := rocketmq.NewPushConsumer(options...)
 	if err != nil {
 		return err
 	}
 	s.stop = c.Shutdown
-	listener := func(_ context.Context, m ...*primitive.MessageExt) (consumer.ConsumeResult, error) {
-		s.add(m)
-		return consumer.ConsumeSuccess, nil
-	}
-	if err := c.Subscribe(r.Topic, selector(r), listener); err != nil {
+	if err := c.Subscribe(r.Topic, selector(r), s.listen); err != nil {
 		return err
 	}
 	return c.Start()
+}
+
+func (s *subscription) listen(
+	_ context.Context, batch ...*primitive.MessageExt,
+) (consumer.ConsumeResult, error) {
+	switch handled := s.handle(batch); {
+	case handled && s.request.Style == "reply":
+		return consumer.ConsumeSuccess, reply(batch[0])
+	case handled:
+		return consumer.ConsumeSuccess, nil
+	case s.request.Style == "orderly":
+		return consumer.SuspendCurrentQueueAMoment, nil
+	default:
+		return consumer.ConsumeRetryLater, nil
+	}
+}
+
+func reply(to *primitive.MessageExt) error {
+	m, err := consumer.CreateReplyMessage(to, append([]byte("re: "), to.Body...))
+	if err != nil {
+		return err
+	}
+	_, err = sendSync(sharedProducer, m)
+	return err
 }
 
 func startPullConsumer(group string, r request) (rocketmq.PullConsumer, error) {
@@ -96,7 +140,7 @@ func (s *subscription) poll(r request) error {
 		for running.Err() == nil {
 			// Its only error means that nothing came.
 			if batch, err := c.Poll(running, time.Second); err == nil {
-				s.add(batch.GetMsgList())
+				s.handle(batch.GetMsgList())
 				c.ACK(running, batch, consumer.ConsumeSuccess)
 			}
 		}
@@ -105,15 +149,15 @@ func (s *subscription) poll(r request) error {
 }
 
 func received(r request) (any, error) {
-	s := subscriptions[r.Group]
+	s := subscriptions[r.Member]
 	s.lock.Lock()
 	defer s.lock.Unlock()
-	return deliveries(s.inbox), nil
+	return append([]object{}, s.inbox...), nil
 }
 
 func unsubscribe(r request) (any, error) {
-	defer delete(subscriptions, r.Group)
-	return nil, subscriptions[r.Group].stop()
+	defer delete(subscriptions, r.Member)
+	return nil, subscriptions[r.Member].stop()
 }
 
 // pull always waits for a message: the client has no way to ask otherwise.
@@ -149,6 +193,8 @@ func deliveries(batch []*primitive.MessageExt) []object {
 			"unique_id":   m.MsgId,
 			"stored_at":   m.StoreTimestamp,
 			"stored_size": m.StoreSize,
+			"retries":     m.ReconsumeTimes,
+			"received_at": time.Now().UnixMilli(),
 		})
 	}
 	return all

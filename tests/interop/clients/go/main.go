@@ -23,9 +23,16 @@ type message struct {
 
 type request struct {
 	Op, Topic, Group, Style, Tags, Address string
+	Member, Producer, Namespace, SQL       string
+	Key, Outcome, Timer                    string
 	Queue, Queues, Limit                   int
-	Offset                                 int64
+	Offset, Time                           int64
+	Tracing                                bool
 	Messages                               []message
+	Failures                               map[string]int
+	DelayLevel                             int   `json:"delay_level"`
+	MaxRetries                             int32 `json:"max_retries"`
+	WorkMillis                             int64 `json:"work_ms"`
 }
 
 type object = map[string]any
@@ -34,8 +41,14 @@ var operations = map[string]func(request) (any, error){
 	"send":             send,
 	"send_batch":       send,
 	"send_oneway":      sendOneway,
-	"send_delayed":     sendDelayed,
+	"send_by_key":      sendByKey,
+	"send_twice":       sendTwice,
+	"request":          sendRequest,
+	"start_producer":   startProducer,
+	"stop_producer":    stopProducer,
 	"send_transaction": sendTransaction,
+	"answer_checks":    answerChecks,
+	"checks":           checks,
 	"subscribe":        subscribe,
 	"received":         received,
 	"unsubscribe":      unsubscribe,
@@ -47,6 +60,10 @@ var operations = map[string]func(request) (any, error){
 
 func resolver() primitive.NsResolver {
 	return primitive.NewPassthroughResolver([]string{nameserver})
+}
+
+func traceConfig() *primitive.TraceConfig {
+	return &primitive.TraceConfig{Access: primitive.Local, Resolver: resolver()}
 }
 
 func answer(r request) object {

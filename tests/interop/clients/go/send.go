@@ -3,29 +3,42 @@ package main
 import (
 	"context"
 	"errors"
+	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/apache/rocketmq-client-go/v2"
 	"github.com/apache/rocketmq-client-go/v2/primitive"
 	"github.com/apache/rocketmq-client-go/v2/producer"
 )
 
-func producerOptions(name string) []producer.Option {
-	return []producer.Option{
+const requestTimeout = 20 * time.Second
+
+// A source gives a running producer.
+type source = func() (rocketmq.Producer, error)
+
+var (
+	sharedProducer = onFirstUse("go-producer")
+	keyedProducer  = onFirstUse("go-keyed", producer.WithQueueSelector(producer.NewHashQueueSelector()))
+)
+
+func producerOptions(group, instanceName string, more ...producer.Option) []producer.Option {
+	return append(more,
 		producer.WithNsResolver(resolver()),
-		producer.WithGroupName(name),
-		producer.WithInstanceName(instance(name)),
-	}
+		producer.WithGroupName(group),
+		producer.WithInstanceName(instanceName))
 }
 
-var sharedProducer = sync.OnceValues(func() (rocketmq.Producer, error) {
-	p, err := rocketmq.NewProducer(producerOptions("go-producer")...)
-	if err != nil {
-		return nil, err
-	}
-	return p, p.Start()
-})
+func onFirstUse(group string, options ...producer.Option) source {
+	return sync.OnceValues(func() (rocketmq.Producer, error) {
+		p, err := rocketmq.NewProducer(producerOptions(group, instance(group), options...)...)
+		if err != nil {
+			return nil, err
+		}
+		return p, p.Start()
+	})
+}
 
 func messages(r request) (all []*primitive.Message) {
 	for _, fields := range r.Messages {
@@ -34,13 +47,19 @@ func messages(r request) (all []*primitive.Message) {
 		for name, value := range fields.Properties {
 			m.WithProperty(name, value)
 		}
+		if r.DelayLevel != 0 {
+			m.WithDelayTimeLevel(r.DelayLevel)
+		}
+		if r.Timer != "" {
+			m.WithProperty(r.Timer, strconv.FormatInt(r.Time, 10))
+		}
 		all = append(all, m)
 	}
 	return all
 }
 
-func sendSync(batch ...*primitive.Message) (any, error) {
-	p, err := sharedProducer()
+func sendSync(from source, batch ...*primitive.Message) (any, error) {
+	p, err := from()
 	if err != nil {
 		return nil, err
 	}
@@ -48,6 +67,10 @@ func sendSync(batch ...*primitive.Message) (any, error) {
 	if err != nil {
 		return nil, err
 	}
+	return receipt(result)
+}
+
+func receipt(result *primitive.SendResult) (any, error) {
 	if result.Status != primitive.SendOK {
 		return nil, errors.New(result.String())
 	}
@@ -59,11 +82,24 @@ func sendSync(batch ...*primitive.Message) (any, error) {
 }
 
 func send(r request) (any, error) {
-	return sendSync(messages(r)...)
+	if r.Producer != "" {
+		return sendSync(producers[r.Producer].plain, messages(r)...)
+	}
+	return sendSync(sharedProducer, messages(r)...)
 }
 
-func sendDelayed(r request) (any, error) {
-	return sendSync(messages(r)[0].WithDelayTimeLevel(1))
+func sendByKey(r request) (any, error) {
+	return sendSync(keyedProducer, messages(r)[0].WithShardingKey(r.Key))
+}
+
+func sendTwice(r request) (any, error) {
+	m := messages(r)[0]
+	first, err := sendSync(sharedProducer, m)
+	if err != nil {
+		return nil, err
+	}
+	second, err := sendSync(sharedProducer, m)
+	return []any{first, second}, err
 }
 
 func sendOneway(r request) (any, error) {
@@ -74,25 +110,14 @@ func sendOneway(r request) (any, error) {
 	return nil, p.SendOneWay(context.Background(), messages(r)...)
 }
 
-type alwaysCommit struct{}
-
-func (alwaysCommit) ExecuteLocalTransaction(*primitive.Message) primitive.LocalTransactionState {
-	return primitive.CommitMessageState
-}
-
-func (alwaysCommit) CheckLocalTransaction(*primitive.MessageExt) primitive.LocalTransactionState {
-	return primitive.CommitMessageState
-}
-
-func sendTransaction(r request) (any, error) {
-	p, err := rocketmq.NewTransactionProducer(alwaysCommit{}, producerOptions("go-transactor")...)
+func sendRequest(r request) (any, error) {
+	p, err := sharedProducer()
 	if err != nil {
 		return nil, err
 	}
-	if err := p.Start(); err != nil {
+	answer, err := p.Request(context.Background(), requestTimeout, messages(r)[0])
+	if err != nil {
 		return nil, err
 	}
-	defer p.Shutdown()
-	_, err = p.SendMessageInTransaction(context.Background(), messages(r)[0])
-	return nil, err
+	return string(answer.Body), nil
 }

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-import uuid
+import time
 from pathlib import Path
 from typing import Any
 
@@ -43,26 +43,38 @@ class Driver:
     def send_oneway(self, request: Json) -> None:
         self._producer.send_oneway(*messages(request))
 
-    def send_delayed(self, request: Json) -> None:
+    def send_by_key(self, request: Json) -> Json:
+        return receipt(self._producer.send_orderly(*messages(request), int(request["key"])))
+
+    def send_twice(self, request: Json) -> list[Json]:
         (message,) = messages(request)
-        message.set_delay_time_level(1)
-        self._producer.send_sync(message)
+        return [receipt(self._producer.send_sync(message)) for _ in range(2)]
 
     def subscribe(self, request: Json) -> None:
         inbox: list[Json] = []
-        consumer = client.PushConsumer(request["group"])
+
+        def handle(message: Any) -> None:
+            inbox.append(report := delivery(message))
+            time.sleep(request["work_ms"] / 1000)
+            attempts = sum(each["body"] == report["body"] for each in inbox)
+            if attempts <= request["failures"].get(report["body"], 0):
+                raise RuntimeError("told to fail")
+
+        consumer = client.PushConsumer(request["group"], orderly=request["style"] == "orderly")
+        if request["style"] == "broadcast":
+            consumer.set_message_model(client.MessageModel.BROADCASTING)
         consumer.set_namesrv_addr(NAMESERVER)
-        consumer.set_instance_name(uuid.uuid4().hex)
-        consumer.subscribe(request["topic"], lambda m: inbox.append(delivery(m)), request["tags"])
+        consumer.set_instance_name(request["member"])
+        consumer.subscribe(request["topic"], handle, request["tags"])
         consumer.start()
-        self._subscriptions[request["group"]] = consumer, inbox
+        self._subscriptions[request["member"]] = consumer, inbox
 
     def received(self, request: Json) -> list[Json]:
-        _, inbox = self._subscriptions[request["group"]]
+        _, inbox = self._subscriptions[request["member"]]
         return list(inbox)
 
     def unsubscribe(self, request: Json) -> None:
-        consumer, _ = self._subscriptions.pop(request["group"])
+        consumer, _ = self._subscriptions.pop(request["member"])
         consumer.shutdown()
 
     def pull(self, request: Json) -> Json:
@@ -83,6 +95,10 @@ def messages(request: Json) -> list[Any]:
         message.set_keys(fields["keys"])
         for name, value in fields["properties"].items():
             message.set_property(name, value)
+        if "delay_level" in request:
+            message.set_delay_time_level(request["delay_level"])
+        if "timer" in request:
+            message.set_property(request["timer"], str(request["time"]))
         built.append(message)
     return built
 
@@ -106,6 +122,8 @@ def delivery(message: Any) -> Json:
         "unique_id": message.id,
         "stored_at": message.store_timestamp,
         "stored_size": message.store_size,
+        "retries": message.reconsume_times,
+        "received_at": time.time_ns() // 1_000_000,
     }
 
 

@@ -3,6 +3,7 @@ package interop;
 import static java.nio.charset.StandardCharsets.UTF_8;
 
 import com.alibaba.fastjson.JSONObject;
+import java.util.HashMap;
 import java.util.List;
 import org.apache.rocketmq.client.producer.SendResult;
 import org.apache.rocketmq.client.producer.SendStatus;
@@ -28,13 +29,15 @@ final class Reports {
             .fluentPut("body", new String(message.getBody(), UTF_8))
             .fluentPut("tag", message.getTags())
             .fluentPut("keys", message.getKeys())
-            .fluentPut("properties", message.getProperties())
+            .fluentPut("properties", new HashMap<>(message.getProperties()))
             .fluentPut("topic", message.getTopic())
             .fluentPut("queue", message.getQueueId())
             .fluentPut("offset", message.getQueueOffset())
             .fluentPut("unique_id", message.getMsgId())
             .fluentPut("stored_at", message.getStoreTimestamp())
-            .fluentPut("stored_size", message.getStoreSize());
+            .fluentPut("stored_size", message.getStoreSize())
+            .fluentPut("retries", message.getReconsumeTimes())
+            .fluentPut("received_at", System.currentTimeMillis());
     }
 
     static List<JSONObject> deliveries(List<MessageExt> messages) {

@@ -7,8 +7,10 @@ public final class Main {
 
     public static void main(String[] arguments) throws Exception {
         var driver = new Driver();
-        Lookups.register(driver, Sends.register(driver));
-        Consumers.register(driver);
+        var producer = Sends.register(driver);
+        Lookups.register(driver, producer);
+        Consumers.register(driver, producer);
+        Locks.register(driver, producer);
         Admin.register(driver);
         driver.serve();
     }

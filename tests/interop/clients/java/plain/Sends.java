@@ -3,10 +3,13 @@ package interop;
 import static java.nio.charset.StandardCharsets.UTF_8;
 
 import com.alibaba.fastjson.JSONObject;
+import java.beans.Expression;
 import java.util.List;
 import org.apache.rocketmq.client.exception.MQClientException;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
+import org.apache.rocketmq.client.producer.SendResult;
 import org.apache.rocketmq.client.producer.TransactionMQProducer;
+import org.apache.rocketmq.client.producer.selector.SelectMessageQueueByHash;
 import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.message.MessageAccessor;
 
@@ -15,34 +18,55 @@ final class Sends {
     private Sends() {
     }
 
-    static DefaultMQProducer register(Driver driver) throws MQClientException {
-        var producer = new TransactionMQProducer("java-producer");
+    static DefaultMQProducer register(Driver driver) throws Exception {
+        var producers = new Producers<>(driver, "java-producer", Sends::start);
+        DefaultMQProducer shared = producers.shared();
+
+        driver.query("send", request -> Reports.receipt(request.containsKey("queue")
+            ? producers.of(request).send(message(request), Lookups.queue(request))
+            : producers.of(request).send(message(request))));
+        driver.query("send_batch", request -> Reports.receipt(shared.send(messages(request))));
+        driver.command("send_oneway", request -> shared.sendOneway(message(request)));
+        driver.query("send_by_key", request -> Reports.receipt(shared.send(
+            message(request), new SelectMessageQueueByHash(), request.getString("key"))));
+        driver.query("send_twice", request -> {
+            Message message = message(request);
+            return List.of(
+                Reports.receipt(shared.send(message)), Reports.receipt(shared.send(message)));
+        });
+        driver.query("send_transaction", request -> Reports.receipt(producers.of(request)
+            .sendMessageInTransaction(message(request), request.getString("outcome"))));
+        driver.query("request", request ->
+            new String(shared.request(message(request), Driver.TIMEOUT_MILLIS).getBody(), UTF_8));
+
+        // Called by name, because only version 5 has them.
+        driver.query("send_recallable", request -> {
+            SendResult result = shared.send(message(request));
+            return Reports.receipt(result).fluentPut("handle", call(result, "getRecallHandle"));
+        });
+        driver.query("recall", request ->
+            call(shared, "recallMessage", request.get("topic"), request.get("handle")));
+        return shared;
+    }
+
+    @SuppressWarnings("deprecation") // Version 5 would have namespaces that no broker heeds.
+    private static Producers.Running<DefaultMQProducer> start(JSONObject request, Checker checker)
+            throws MQClientException {
+        var producer = new TransactionMQProducer(
+            request.getString("namespace"), request.getString("group"), null,
+            request.getBooleanValue("tracing"), null);
         producer.setNamesrvAddr(Driver.NAMESERVER);
+        producer.setHeartbeatBrokerInterval(Driver.HEARTBEAT_MILLIS);
         producer.setSendMsgTimeout(Driver.TIMEOUT_MILLIS);
         producer.setMqClientApiTimeout(Driver.TIMEOUT_MILLIS);
         producer.setMaxMessageSize(Driver.MAX_MESSAGE_BYTES);
-        producer.setTransactionListener(new AlwaysCommit());
+        producer.setTransactionListener(new Transactions(checker));
         producer.start();
+        return new Producers.Running<>(producer, producer::shutdown);
+    }
 
-        driver.query("send", request -> Reports.receipt(request.containsKey("queue")
-            ? producer.send(message(request), Lookups.queue(request))
-            : producer.send(message(request))));
-        driver.query("send_batch", request -> Reports.receipt(producer.send(messages(request))));
-        driver.command("send_oneway", request -> producer.sendOneway(message(request)));
-        driver.command("send_transaction",
-            request -> producer.sendMessageInTransaction(message(request), null));
-        driver.command("send_delayed", request -> {
-            Message message = message(request);
-            message.setDelayTimeLevel(1);
-            producer.send(message);
-        });
-        driver.command("send_timed", request -> {
-            // What setDelayTimeSec does in version 5.
-            Message message = message(request);
-            MessageAccessor.putProperty(message, "TIMER_DELAY_SEC", "60");
-            producer.send(message);
-        });
-        return producer;
+    private static Object call(Object target, String method, Object... arguments) throws Exception {
+        return new Expression(target, method, arguments).getValue();
     }
 
     private static Message message(JSONObject request) {
@@ -56,6 +80,14 @@ final class Sends {
                 fields.getString("body").getBytes(UTF_8));
             fields.getJSONObject("properties")
                 .forEach((name, value) -> message.putUserProperty(name, (String) value));
+            if (request.containsKey("delay_level")) {
+                message.setDelayTimeLevel(request.getIntValue("delay_level"));
+            }
+            if (request.containsKey("timer")) {
+                // What setDelayTimeSec, setDelayTimeMs and setDeliverTimeMs do in version 5.
+                MessageAccessor.putProperty(
+                    message, request.getString("timer"), request.getString("time"));
+            }
             return message;
         }).toList();
     }

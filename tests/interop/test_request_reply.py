@@ -1,0 +1,27 @@
+"""A consumer's reply finds the producer that asked."""
+
+import pytest
+
+from harness.client import FULL, Client
+from harness.cluster import Cluster
+from harness.messages import Message, numbered, unique
+
+
+@pytest.mark.parametrize("name", FULL)
+def test_each_request_gets_its_own_reply(cluster: Cluster, client: Client) -> None:
+    topic, questions = cluster.topic(), numbered("question", 3)
+
+    with client.subscribe(topic, unique("group"), "reply"):
+        replies = [client.send(topic, question, how="request") for question in questions]
+
+    assert replies == [f"re: {question.body}" for question in questions]
+
+
+@pytest.mark.parametrize(("name", "replier"), [("java5", "go"), ("go", "java4")])
+def test_a_reply_comes_from_another_kind_of_client(
+    cluster: Cluster, client: Client, replier: str
+) -> None:
+    topic = cluster.topic()
+
+    with cluster.client(replier).subscribe(topic, unique("group"), "reply"):
+        assert client.send(topic, Message("你好?"), how="request") == "re: 你好?"
