@@ -140,7 +140,7 @@ class Producer:
         return self.client.send(topic, message, how=how, producer=self.name, **arguments)
 
     def transact(self, topic: str, message: Message, outcome: str, **arguments: object) -> Check:
-        """Sends a half and then `commit`, `rollback` or `unknown`. Returns what a check would ask."""
+        """Sends a half and then `commit`, `rollback` or `unknown`. Returns its future check."""
         receipt = self.send(topic, message, "send_transaction", outcome=outcome, **arguments)
         return Check(message.body, topic, receipt["unique_id"])
 

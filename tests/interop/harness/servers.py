@@ -33,7 +33,7 @@ class Server(Protocol):
     broker: str
 
     def restart(self, stop: signal.Signals = signal.SIGTERM) -> None:
-        """Stops the broker with SIGTERM or SIGKILL, and starts it again on the same data and ports."""
+        """Stops the broker with SIGTERM or SIGKILL, and starts it on the same data and ports."""
 
 
 def apogee(command: str, directory: Path, *arguments: str) -> Process:
