@@ -44,7 +44,7 @@ def apogee(command: str, directory: Path, *arguments: str) -> Process:
 
 def cli(nameserver: str, *arguments: str) -> Any:
     """Runs a client command that must succeed, and returns its one line of JSON."""
-    command = [builds.apogee(), *arguments, "--nameserver", nameserver, "--json"]
+    command = [str(builds.apogee()), *arguments, "--nameserver", nameserver, "--json"]
     return json.loads(subprocess.check_output(command, env=_environment(), timeout=ANSWER_SECONDS))
 
 
