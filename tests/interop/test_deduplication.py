@@ -7,8 +7,8 @@ from harness.cluster import Cluster
 from harness.messages import Message
 from harness.waiting import becomes
 
-# Spring's template makes a new message for each send.
-pytestmark = pytest.mark.parametrize("name", [*JAVA, "go", "python"])
+# Spring's template and the Python client give each send a new id.
+pytestmark = pytest.mark.parametrize("name", [*JAVA, "go"])
 
 QUEUES = 2
 MESSAGE = Message("paid")

@@ -2,109 +2,130 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import pairwise
 
 import pytest
 
-from harness.client import ALL, Client, Consumer
+from harness.client import ALL, FULL, Client, Consumer
 from harness.cluster import Cluster
-from harness.messages import Delivery, Message, numbered, unique
+from harness.messages import Delivery, Message, unique
 from harness.waiting import PATIENTLY, becomes, eventually, now
 
 # Every client's hash gives these a queue each.
 KEYS = ["0", "1", "2", "3"]
 WORK_MILLIS = 200
 # Enough that the first member is still at work when the second joins.
-BACKLOG = range(20)
-SHARED, LAST = range(20, 22), range(22, 24)
+BACKLOG_STEPS = 15
+
+# The Python client leaves without unlocking.
+leavers = pytest.mark.parametrize("name", FULL)
 
 
-def send_steps(client: Client, topic: str, steps: range) -> None:
-    for step in steps:
+class Group:
+    """Orderly consumers of a topic in which each key goes through numbered steps."""
+
+    def __init__(self, cluster: Cluster, client: Client) -> None:
+        self.client, self.topic, self.name = client, cluster.topic(len(KEYS)), unique("group")
+        self.members: list[Consumer] = []
+        self._steps = 0
+        self._received_by_those_gone: list[Delivery] = []
+
+    def send_step(self) -> None:
         for key in KEYS:
-            client.send(topic, Message(str(step), keys=key), how="send_by_key", key=key)
+            message = Message(str(self._steps), keys=key)
+            self.client.send(self.topic, message, how="send_by_key", key=key)
+        self._steps += 1
+
+    def join(self) -> Consumer:
+        member = self.client.subscribe(self.topic, self.name, "orderly", work_ms=WORK_MILLIS)
+        self.members.append(member)
+        return member
+
+    def leave(self, member: Consumer) -> None:
+        # Clients unlock without waiting for their handlers.
+        last = max(each.received_at for each in member.received())
+        becomes(lambda: now() > last + 2 * WORK_MILLIS, True)
+        self._received_by_those_gone += member.received()
+        self.members.remove(member)
+        member.stop()
+
+    def expect_order(self) -> None:
+        """Waits for every step that was sent, and checks how they came."""
+
+        def caught_up() -> list[list[Delivery]]:
+            got = [each for member in self.members for each in member.received()]
+            got = sorted(got + self._received_by_those_gone, key=lambda each: each.received_at)
+            by_key = [[each for each in got if each.message.keys == key] for key in KEYS]
+            assert [len(steps(turns)) for turns in by_key] == [self._steps] * len(KEYS)
+            return by_key
+
+        for turns in eventually(caught_up, PATIENTLY):
+            assert steps(turns) == [*range(self._steps)]
+            # Nobody began on a key while somebody was still at work on it.
+            assert all(b.received_at - a.received_at >= WORK_MILLIS for a, b in pairwise(turns))
+
+    def expect_order_until_it_reads(self, member: Consumer, queues: int) -> None:
+        def step() -> int:
+            self.send_step()
+            self.expect_order()
+            return len(queues_of(member))
+
+        becomes(step, queues, PATIENTLY)
 
 
-def steps_by_key(deliveries: list[Delivery]) -> dict[str, list[int]]:
-    """Each key's steps, in the order in which they first came. A rebalance may repeat some."""
-    in_time = sorted(deliveries, key=lambda each: each.received_at)
-    return {
-        key: [*dict.fromkeys(int(e.message.body) for e in in_time if e.message.keys == key)]
-        for key in KEYS
-    }
+def steps(deliveries: list[Delivery]) -> list[int]:
+    """In the order in which they first came. A rebalance may repeat some."""
+    return [*dict.fromkeys(int(each.message.body) for each in deliveries)]
 
 
-def up_to(steps: range) -> dict[str, list[int]]:
-    return {key: [*range(steps.stop)] for key in KEYS}
-
-
-@dataclass(frozen=True)
-class Pair:
-    first: Consumer
-    second: Consumer
+def queues_of(member: Consumer) -> set[int]:
+    return {each.queue for each in member.received()}
 
 
 @pytest.fixture(scope="module")
-def pairs(cluster: Cluster) -> Iterator[dict[str, Pair]]:
+def groups(cluster: Cluster) -> Iterator[dict[str, Group]]:
     """Rebalances them all together, since Go leaves the locks that it gives up to expire."""
     with ExitStack() as running:
 
-        def join(client: Client, topic: str, group: str) -> Consumer:
-            member = client.subscribe(topic, group, "orderly", work_ms=WORK_MILLIS)
-            return running.enter_context(member)
-
-        def rebalance(client: Client) -> Pair:
-            topic, group = cluster.topic(len(KEYS)), unique("group")
-            send_steps(client, topic, BACKLOG)
-            first = join(client, topic, group)
-            becomes(lambda: all(steps_by_key(first.received()).values()), True, PATIENTLY)
-            return Pair(first, join(client, topic, group))
+        def rebalance(client: Client) -> Group:
+            group = Group(cluster, client)
+            for _ in range(BACKLOG_STEPS):
+                group.send_step()
+            first = running.enter_context(group.join())
+            becomes(lambda: len(queues_of(first)), len(KEYS), PATIENTLY)
+            running.enter_context(group.join())
+            return group
 
         yield {name: rebalance(cluster.client(name)) for name in reversed(ALL)}
 
 
-def test_each_key_stays_in_order_while_a_member_joins_and_another_leaves(
-    cluster: Cluster, pairs: dict[str, Pair], name: str
-) -> None:
-    first, second = pairs[name].first, pairs[name].second
-    client, topic, group = first.client, first.topic, first.group
+def test_each_key_stays_in_order_as_a_member_joins(groups: dict[str, Group], name: str) -> None:
+    group = groups[name]
 
-    becomes(lambda: steps_by_key(first.received() + second.received()), up_to(BACKLOG), PATIENTLY)
-    send_steps(client, topic, SHARED)
-    becomes(lambda: steps_by_key(first.received() + second.received()), up_to(SHARED), PATIENTLY)
-    assert len({each.queue for each in second.received()}) == 2
-    assert not any(cluster.lock(topic, group, "rival", queue) for queue in range(len(KEYS)))
-
-    before = eventually(lambda: at_rest(first))
-    first.stop()
-    send_steps(client, topic, LAST)
-    becomes(lambda: steps_by_key(before + second.received()), up_to(LAST), PATIENTLY)
-
-    everything = sorted(before + second.received(), key=lambda each: each.received_at)
-    for key in KEYS:
-        turns = [each for each in everything if each.message.keys == key]
-        assert len({each.queue for each in turns}) == 1
-        # Nobody began on a key while somebody was still at work on it.
-        assert all(b.received_at - a.received_at >= WORK_MILLIS - 1 for a, b in pairwise(turns))
+    group.expect_order_until_it_reads(group.members[-1], queues=2)
 
 
-def at_rest(member: Consumer) -> list[Delivery]:
-    """What it has received, once its handlers are done: clients do not wait for them to leave."""
-    received = member.received()
-    assert now() > max(each.received_at for each in received) + 2 * WORK_MILLIS
-    return received
+@leavers
+def test_each_key_stays_in_order_as_a_member_leaves(groups: dict[str, Group], name: str) -> None:
+    group = groups[name]
+    first, second = group.members
+    group.expect_order_until_it_reads(second, queues=2)
+
+    group.leave(first)
+
+    group.expect_order_until_it_reads(second, queues=4)
 
 
-def test_a_queue_is_locked_for_one_group_until_its_consumer_leaves(
+def test_a_queue_is_locked_for_its_consumer_in_that_group_only(
     cluster: Cluster, client: Client
 ) -> None:
-    topic, group, messages = cluster.topic(), unique("group"), numbered("locked", 1)
-    cluster.witness.spread(topic, messages)
+    topic, group, message = cluster.topic(), unique("group"), Message("locked")
+    cluster.witness.send(topic, message)
 
     with client.subscribe(topic, group, "orderly") as consumer:
-        consumer.expect(messages)
+        consumer.expect([message])
         assert not cluster.lock(topic, group, "rival")
         assert cluster.lock(topic, unique("other"), "rival")
 
-    becomes(lambda: cluster.lock(topic, group, "rival"), True)
+    if client.name in FULL:
+        becomes(lambda: cluster.lock(topic, group, "rival"), True)

@@ -5,6 +5,14 @@ import pytest
 from harness.client import FULL, Client
 from harness.cluster import Cluster
 from harness.messages import Message, numbered, unique
+from harness.waiting import PATIENTLY, eventually
+
+
+def ask(client: Client, topic: str, question: Message) -> object:
+    if client.name == "go":
+        # Java sends a heartbeat before its first request. Go gets no reply until its next is due.
+        return eventually(lambda: client.send(topic, question, how="request"), PATIENTLY)
+    return client.send(topic, question, how="request")
 
 
 @pytest.mark.parametrize("name", FULL)
@@ -12,7 +20,7 @@ def test_each_request_gets_its_own_reply(cluster: Cluster, client: Client) -> No
     topic, questions = cluster.topic(), numbered("question", 3)
 
     with client.subscribe(topic, unique("group"), "reply"):
-        replies = [client.send(topic, question, how="request") for question in questions]
+        replies = [ask(client, topic, question) for question in questions]
 
     assert replies == [f"re: {question.body}" for question in questions]
 
@@ -24,4 +32,4 @@ def test_a_reply_comes_from_another_kind_of_client(
     topic = cluster.topic()
 
     with cluster.client(replier).subscribe(topic, unique("group"), "reply"):
-        assert client.send(topic, Message("你好?"), how="request") == "re: 你好?"
+        assert ask(client, topic, Message("你好?")) == "re: 你好?"

@@ -99,6 +99,8 @@ def apache(directory: Path) -> RocketMQ:
         "enablePropertyFilter": True,
         "recallMessageEnable": True,
         "traceTopicEnable": True,
+        # It counts from before the producer has connected.
+        "transactionTimeOut": 3_000,
         # It notes outcomes in batches, and until then checks and commits a transaction again.
         "transactionOpBatchInterval": 50,
     }

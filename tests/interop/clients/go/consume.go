@@ -106,10 +106,12 @@ func (s *subscription) listen(
 }
 
 func reply(to *primitive.MessageExt) error {
-	m, err := consumer.CreateReplyMessage(to, append([]byte("re: "), to.Body...))
+	m, err := consumer.CreateReplyMessage(to, nil)
 	if err != nil {
 		return err
 	}
+	// The client loses the body that it is given above.
+	m.Body = append([]byte("re: "), to.Body...)
 	_, err = sendSync(sharedProducer, m)
 	return err
 }

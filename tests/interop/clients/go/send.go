@@ -13,7 +13,7 @@ import (
 	"github.com/apache/rocketmq-client-go/v2/producer"
 )
 
-const requestTimeout = 20 * time.Second
+const requestTimeout = 3 * time.Second
 
 // A source gives a running producer.
 type source = func() (rocketmq.Producer, error)

@@ -46,10 +46,6 @@ class Driver:
     def send_by_key(self, request: Json) -> Json:
         return receipt(self._producer.send_orderly(*messages(request), int(request["key"])))
 
-    def send_twice(self, request: Json) -> list[Json]:
-        (message,) = messages(request)
-        return [receipt(self._producer.send_sync(message)) for _ in range(2)]
-
     def subscribe(self, request: Json) -> None:
         inbox: list[Json] = []
 
