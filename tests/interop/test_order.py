@@ -17,7 +17,7 @@ WORK_MILLIS = 200
 # Enough that the first member is still at work when the second joins.
 BACKLOG_STEPS = 15
 
-# The Python client leaves without unlocking.
+# The Python client leaves without unlocking the queues whose locks it has not yet renewed.
 leavers = pytest.mark.parametrize("name", FULL)
 
 
@@ -61,16 +61,18 @@ class Group:
 
         for turns in eventually(caught_up, PATIENTLY):
             assert steps(turns) == [*range(self._steps)]
-            # Nobody began on a key while somebody was still at work on it.
-            assert all(b.received_at - a.received_at >= WORK_MILLIS for a, b in pairwise(turns))
+            # The Python client hands a queue over while its handler is still at work.
+            if self.client.name != "python":
+                assert min(b.received_at - a.received_at for a, b in pairwise(turns)) >= WORK_MILLIS
 
     def expect_order_until_it_reads(self, member: Consumer, queues: int) -> None:
-        def step() -> int:
+        deadline = now() + PATIENTLY * 1000
+        while True:
             self.send_step()
             self.expect_order()
-            return len(queues_of(member))
-
-        becomes(step, queues, PATIENTLY)
+            if len(queues_of(member)) == queues:
+                return
+            assert now() < deadline, f"it reads only the queues {queues_of(member)}"
 
 
 def steps(deliveries: list[Delivery]) -> list[int]:

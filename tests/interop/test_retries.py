@@ -16,16 +16,18 @@ from harness.waiting import PATIENTLY, PROMPTLY, becomes
 POISON, HEALTHY = Message(COMPRESSIBLE), Message("healthy")
 RETRIES = 2
 
+# Apache RocketMQ 5.5 throws where it should make a dead letter for the Python client.
+every_client = pytest.mark.parametrize(
+    "name", [*FULL, pytest.param("python", marks=pytest.mark.apogee_only)]
+)
+
 
 @dataclass(frozen=True)
 class Failing:
-    """A consumer that was given `POISON` and then `HEALTHY`."""
+    """A consumer that was given `POISON`."""
 
     consumer: Consumer
     poison_id: str
-
-    def attempts(self) -> list[Delivery]:
-        return [each for each in self.consumer.received() if each.message != HEALTHY]
 
     def dead_letter(self, cluster: Cluster) -> Delivery:
         (letter,) = cluster.stored(f"%DLQ%{self.consumer.group}", 1, PATIENTLY)
@@ -35,12 +37,15 @@ class Failing:
 
 
 def poison(
-    cluster: Cluster, client: Client, group: str, failures: int, **options: object
+    cluster: Cluster,
+    client: Client,
+    group: str,
+    failures: int,
+    style: str = "push",
+    **options: object,
 ) -> Failing:
     topic = cluster.topic()
     receipt = client.send(topic, POISON)
-    client.send(topic, HEALTHY)
-    style = str(options.pop("style", "push"))
     consumer = client.subscribe(topic, group, style, failures={POISON.body: failures}, **options)
     return Failing(consumer, receipt["unique_id"])
 
@@ -70,9 +75,9 @@ def test_a_failed_message_comes_again_as_it_was(
 ) -> None:
     once = failing[name, "once"]
 
-    once.consumer.expect([POISON, HEALTHY, POISON], PATIENTLY)
+    once.consumer.expect([POISON, POISON], PATIENTLY)
 
-    seen = [(each.topic, each.unique_id, each.retries) for each in once.attempts()]
+    seen = [(each.topic, each.unique_id, each.retries) for each in once.consumer.received()]
     assert seen == [(once.consumer.topic, once.poison_id, retries) for retries in (0, 1)]
 
 
@@ -82,13 +87,14 @@ def test_the_first_retry_of_a_new_group_is_on_time(
     failing: dict[tuple[str, str], Failing], name: str
 ) -> None:
     once = failing[name, "once"]
-    once.consumer.expect([POISON, HEALTHY, POISON], PATIENTLY)
+    once.consumer.expect([POISON, POISON], PATIENTLY)
 
-    first, second = once.attempts()
+    first, second = once.consumer.received()
 
     assert LEVEL_SECONDS[3] <= (second.received_at - first.received_at) / 1000 < PROMPTLY
 
 
+@every_client
 def test_retries_back_off_and_end_in_a_dead_letter_that_keeps_everything(
     cluster: Cluster, failing: dict[tuple[str, str], Failing], name: str
 ) -> None:
@@ -96,11 +102,10 @@ def test_retries_back_off_and_end_in_a_dead_letter_that_keeps_everything(
 
     letter = always.dead_letter(cluster)
 
-    attempts = always.attempts()
+    attempts = always.consumer.received()
     assert [each.retries for each in [*attempts, letter]] == [0, 1, 2, 3]
     for level, (before, after) in enumerate(pairwise(attempts), start=3):
         assert after.received_at - before.received_at >= LEVEL_SECONDS[level] * 1000
-    assert contents(always.consumer.received()).count(HEALTHY) == 1
 
 
 @pytest.mark.apogee_only
@@ -116,11 +121,11 @@ def test_a_redriven_dead_letter_reaches_its_group_alone_with_its_retries_afresh(
 
         cli(cluster.nameserver, "dlq", "redrive", group, "--all")
 
-        consumer.expect([POISON, HEALTHY, POISON])
-        again = failed.attempts()[-1]
+        consumer.expect([POISON, POISON])
+        again = consumer.received()[-1]
     assert (again.topic, again.unique_id, again.retries) == (consumer.topic, failed.poison_id, 0)
     # Other groups read the topic itself.
-    assert contents(cluster.stored(consumer.topic, 2)) == [POISON, HEALTHY]
+    assert contents(cluster.stored(consumer.topic, 1)) == [POISON]
 
 
 @pytest.mark.parametrize("name", FULL)
@@ -148,6 +153,7 @@ def test_an_orderly_consumer_that_gives_up_leaves_a_dead_letter_and_goes_on(
     stuck = poison(cluster, client, unique("group"), failures=99, style="orderly", max_retries=1)
 
     with stuck.consumer as consumer:
+        client.send(consumer.topic, HEALTHY)
         stuck.dead_letter(cluster)
 
         becomes(lambda: bodies(consumer.received())[-1], HEALTHY.body)
