@@ -8,6 +8,7 @@ from harness.messages import Message, bodies, unique
 from harness.waiting import becomes
 
 BAD_SUBSCRIPTION = 23
+MISSPELT, PLACE = "amount > 1 ADN city = 'Bern'", "line 1, column 12"
 ORDERS = [
     Message("small", properties={"amount": "9", "city": "Zürich"}),
     Message("large", properties={"amount": "100", "city": "Zürich"}),
@@ -72,7 +73,18 @@ def test_a_consumer_with_a_broken_expression_does_not_start(client: Client, topi
 def test_a_mistake_after_a_valid_start_is_refused_with_its_place(
     client: Client, topic: str
 ) -> None:
-    with pytest.raises(ClientError, match=r"(?i)column:? 12") as refusal:
-        client.subscribe(topic, unique("group"), sql="amount > 1 ADN city = 'Bern'")
+    with pytest.raises(ClientError, match=PLACE) as refusal:
+        client.subscribe(topic, unique("group"), sql=MISSPELT)
 
     assert refusal.value.code == BAD_SUBSCRIPTION
+
+
+# Go does not ask at its start, so it is its pulls that are refused.
+@pytest.mark.apogee_only
+@pytest.mark.parametrize("name", ["go"])
+def test_a_consumer_that_started_with_a_mistake_logs_its_place_and_gets_nothing(
+    client: Client, topic: str
+) -> None:
+    with client.subscribe(topic, unique("group"), sql=MISSPELT) as consumer:
+        becomes(lambda: PLACE in client.log(), True)
+        assert consumer.received() == []

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.client import FULL, Client
+from harness.client import JAVA, Client
 from harness.cluster import Cluster
 from harness.messages import Message, numbered, unique
 from harness.waiting import PATIENTLY, eventually
@@ -15,7 +15,8 @@ def ask(client: Client, topic: str, question: Message) -> object:
     return client.send(topic, question, how="request")
 
 
-@pytest.mark.parametrize("name", FULL)
+# Spring's client, 5.3.2, stops waiting for the reply as soon as its request is acknowledged.
+@pytest.mark.parametrize("name", [*JAVA, "go"])
 def test_each_request_gets_its_own_reply(cluster: Cluster, client: Client) -> None:
     topic, questions = cluster.topic(), numbered("question", 3)
 
@@ -25,7 +26,9 @@ def test_each_request_gets_its_own_reply(cluster: Cluster, client: Client) -> No
     assert replies == [f"re: {question.body}" for question in questions]
 
 
-@pytest.mark.parametrize(("name", "replier"), [("java5", "go"), ("go", "java4")])
+@pytest.mark.parametrize(
+    ("name", "replier"), [("java5", "go"), ("java5", "spring"), ("go", "java4")]
+)
 def test_a_reply_comes_from_another_kind_of_client(
     cluster: Cluster, client: Client, replier: str
 ) -> None:

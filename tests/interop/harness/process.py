@@ -58,10 +58,12 @@ class Process:
         readable, _, _ = select.select([self._output], [], [], seconds)
         return bool(readable)
 
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
     def read(self) -> Any:
         if self.answers_within(ANSWER_SECONDS) and (line := self._output.readline()):
             return json.loads(line)
         # A late answer would be taken for that of the next request.
         self.kill()
-        tail = self._log.read_text(errors="replace")[-4000:]
-        raise RuntimeError(f"The process exited or hung. {self._log} ends:\n{tail}")
+        raise RuntimeError(f"The process exited or hung. {self._log} ends:\n{self.log()[-4000:]}")

@@ -69,8 +69,6 @@ final class Sends {
         driver.query("send_transaction", request -> Reports.receipt(templates.of(request)
             .sendMessageInTransaction(
                 destination(request), message(request), request.getString("outcome"))));
-        driver.query("request",
-            request -> shared.sendAndReceive(destination(request), message(request), String.class));
         return shared;
     }
 
