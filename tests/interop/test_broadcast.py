@@ -1,6 +1,5 @@
 """Every member of a broadcast group gets every message."""
 
-from harness.client import Client
 from harness.cluster import Cluster
 from harness.messages import Message, contents, numbered, unique
 from harness.waiting import becomes, eventually
@@ -9,13 +8,12 @@ QUEUES = 2
 PROBE = Message("probe")
 
 
-def test_each_member_gets_the_messages_of_every_queue(cluster: Cluster, client: Client) -> None:
+def test_each_member_gets_the_messages_of_every_queue(cluster: Cluster, name: str) -> None:
     topic, group, messages = cluster.topic(QUEUES), unique("group"), numbered("to all", 4)
 
-    with (
-        client.subscribe(topic, group, "broadcast") as one,
-        client.subscribe(topic, group, "broadcast") as other,
-    ):
+    with cluster.members(name) as subscribe:
+        one, other = subscribe(topic, group, "broadcast"), subscribe(topic, group, "broadcast")
+
         # They keep their own offsets, and start at the end of each queue when they get to it.
         def both_have_started() -> None:
             cluster.witness.spread(topic, [PROBE] * QUEUES, QUEUES)

@@ -1,12 +1,12 @@
 """Orderly consumers lock their queues, and so keep each key's order through a rebalance."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import pairwise
 
 import pytest
 
-from harness.client import ALL, FULL, Client, Consumer
+from harness.client import FULL, Client, Consumer
 from harness.cluster import Cluster
 from harness.messages import Delivery, Message, unique
 from harness.waiting import PATIENTLY, becomes, eventually, now
@@ -18,14 +18,17 @@ WORK_MILLIS = 200
 BACKLOG_STEPS = 15
 
 # The Python client leaves without unlocking the queues whose locks it has not yet renewed.
-leavers = pytest.mark.parametrize("name", FULL)
+UNLOCKING = FULL
+# To hand a queue over, Java 4.9 may take 40 seconds, and Go takes 60.
+QUICKEST_FIRST = ["python", "spring", "java5", "java4", "go"]
 
 
 class Group:
     """Orderly consumers of a topic in which each key goes through numbered steps."""
 
-    def __init__(self, cluster: Cluster, client: Client) -> None:
-        self.client, self.topic, self.name = client, cluster.topic(len(KEYS)), unique("group")
+    def __init__(self, cluster: Cluster, client: str, subscribe: Callable[..., Consumer]) -> None:
+        self.client, self._subscribe = cluster.client(client), subscribe
+        self.topic, self.name = cluster.topic(len(KEYS)), unique("group")
         self.members: list[Consumer] = []
         self._steps = 0
         self._received_by_those_gone: list[Delivery] = []
@@ -37,7 +40,7 @@ class Group:
         self._steps += 1
 
     def join(self) -> Consumer:
-        member = self.client.subscribe(self.topic, self.name, "orderly", work_ms=WORK_MILLIS)
+        member = self._subscribe(self.topic, self.name, "orderly", work_ms=WORK_MILLIS)
         self.members.append(member)
         return member
 
@@ -84,38 +87,21 @@ def queues_of(member: Consumer) -> set[int]:
     return {each.queue for each in member.received()}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def groups(cluster: Cluster) -> Iterator[dict[str, Group]]:
-    """Rebalances them all together, since Go leaves the locks that it gives up to expire."""
+    """Rebalances them all at the start, since Go leaves the locks that it gives up to expire."""
     with ExitStack() as running:
 
-        def rebalance(client: Client) -> Group:
-            group = Group(cluster, client)
+        def rebalance(name: str) -> Group:
+            group = Group(cluster, name, running.enter_context(cluster.members(name)))
             for _ in range(BACKLOG_STEPS):
                 group.send_step()
-            first = running.enter_context(group.join())
+            first = group.join()
             becomes(lambda: len(queues_of(first)), len(KEYS), PATIENTLY)
-            running.enter_context(group.join())
+            group.join()
             return group
 
-        yield {name: rebalance(cluster.client(name)) for name in reversed(ALL)}
-
-
-def test_each_key_stays_in_order_as_a_member_joins(groups: dict[str, Group], name: str) -> None:
-    group = groups[name]
-
-    group.expect_order_until_it_reads(group.members[-1], queues=2)
-
-
-@leavers
-def test_each_key_stays_in_order_as_a_member_leaves(groups: dict[str, Group], name: str) -> None:
-    group = groups[name]
-    first, second = group.members
-    group.expect_order_until_it_reads(second, queues=2)
-
-    group.leave(first)
-
-    group.expect_order_until_it_reads(second, queues=4)
+        yield {name: rebalance(name) for name in reversed(QUICKEST_FIRST)}
 
 
 def test_a_queue_is_locked_for_its_consumer_in_that_group_only(
@@ -129,5 +115,19 @@ def test_a_queue_is_locked_for_its_consumer_in_that_group_only(
         assert not cluster.lock(topic, group, "rival")
         assert cluster.lock(topic, unique("other"), "rival")
 
-    if client.name in FULL:
+    if client.name in UNLOCKING:
         becomes(lambda: cluster.lock(topic, group, "rival"), True)
+
+
+@pytest.mark.parametrize("name", QUICKEST_FIRST)
+def test_each_key_stays_in_order_as_one_member_joins_and_another_leaves(
+    groups: dict[str, Group], name: str
+) -> None:
+    group = groups[name]
+    first, second = group.members
+
+    group.expect_order_until_it_reads(second, queues=2)
+
+    if name in UNLOCKING:
+        group.leave(first)
+        group.expect_order_until_it_reads(second, queues=4)

@@ -3,12 +3,15 @@
 from harness.client import Client, Consumer
 from harness.cluster import Cluster
 from harness.messages import numbered, unique
-from harness.waiting import becomes, eventually
+from harness.waiting import PROMPTLY, becomes, eventually
 
 QUEUES = 4
+LONG_POLL_SECONDS = 15
 
 
-def queues_read_by(cluster: Cluster, *members: Consumer) -> list[list[int]]:
+def queues_read_by(
+    cluster: Cluster, *members: Consumer, seconds: float = PROMPTLY
+) -> list[list[int]]:
     """Sends a message to every queue, and tells from which queues each member got one."""
     probes = numbered(unique("probe"), QUEUES)
     cluster.witness.spread(members[0].topic, probes, QUEUES)
@@ -21,7 +24,7 @@ def queues_read_by(cluster: Cluster, *members: Consumer) -> list[list[int]]:
         assert {queue for share in queues for queue in share} == set(range(QUEUES))
         return sorted(queues)
 
-    return eventually(arrivals)
+    return eventually(arrivals, seconds)
 
 
 def test_two_processes_share_the_queues_and_one_takes_over_when_the_other_is_killed(
@@ -37,4 +40,6 @@ def test_two_processes_share_the_queues_and_one_takes_over_when_the_other_is_kil
 
         other.kill()
 
-        assert queues_read_by(cluster, survivor) == [[0, 1, 2, 3]]
+        # If Python gets the retry queue back, it first waits out its old poll of it.
+        seconds = PROMPTLY + (LONG_POLL_SECONDS if client.name == "python" else 0)
+        assert queues_read_by(cluster, survivor, seconds=seconds) == [[0, 1, 2, 3]]

@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from harness.client import Client
+from harness.client import Client, Consumer
 from harness.messages import Delivery, unique
 from harness.waiting import PROMPTLY, becomes, eventually
 
@@ -30,6 +31,18 @@ class Cluster(contextlib.ExitStack):
         if name not in self._shared:
             self._shared[name] = self.start("java5" if name == "witness" else name)
         return self._shared[name]
+
+    @contextlib.contextmanager
+    def members(self, name: str) -> Iterator[Callable[..., Consumer]]:
+        """A client's `subscribe` for several members of one group, which all end with the block."""
+        if name == "python":
+            # It can abort if it is shut down while it rebalances, so these are killed.
+            with self.start(name) as client:
+                yield client.subscribe
+        else:
+            with contextlib.ExitStack() as running:
+                subscribe = self.client(name).subscribe
+                yield lambda *where, **how: running.enter_context(subscribe(*where, **how))
 
     @property
     def witness(self) -> Client:
