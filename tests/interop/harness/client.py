@@ -19,6 +19,8 @@ ALL = [*JVM, "go", "python"]
 FULL = [*JVM, "go"]
 # Each client with each style of group consumer that it has.
 CONSUMERS = [(name, "push") for name in ALL] + [(name, "lite") for name in FULL]
+# Java 5 puts off its first rebalance by a second, when it collides with its first heartbeat.
+NO_IDLING = "-Drocketmq.client.rebalance.minInterval=100"
 
 
 class ClientError(AssertionError):
@@ -39,7 +41,7 @@ class Client(Process):
         elif name == "python":
             command = [sys.executable, builds.SUITE / "clients/python/driver.py", *PROPERTIES]
         else:
-            flags = [*builds.SHORT_LIVED_JVM, f"-Duser.home={directory}", *jvm_flags]
+            flags = [*builds.SHORT_LIVED_JVM, NO_IDLING, f"-Duser.home={directory}", *jvm_flags]
             command = ["java", *flags, "-cp", builds.java_driver(name), "interop.Main"]
         # A client with no nameserver would look for one on the internet.
         super().__init__(command, directory, {**os.environ, "NAMESRV_ADDR": nameserver})

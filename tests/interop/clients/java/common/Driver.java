@@ -28,7 +28,7 @@ final class Driver {
      * A push consumer announces a rebalance by heartbeat, but drops that one if another is under
      * way. A broker may then refuse its pulls until the next, which by default is 30 seconds off.
      */
-    static final int HEARTBEAT_MILLIS = 1_000;
+    static final int HEARTBEAT_MILLIS = 3_000;
 
     /** An operation that has a result. */
     interface Query {
