@@ -69,13 +69,13 @@ pub struct Caller {
 }
 
 impl Caller {
-    /// `more` is properties, as `a=1,b=2`. The id chooses the queue.
+    /// `more` is properties, as `a=1,b=2`. The id chooses the queue, unless `more` has `ELSEWHERE`.
     pub async fn send(self, topic: &str, id: usize, more: String) -> Result<Receipt, Error> {
         let (body, mut sends) = (body_of(id), Sends::default());
         let properties = format!("UNIQ_KEY={id},{more}").replace('=', "\u{1}").replace(',', "\u{2}");
         let outgoing = Outgoing {
             topic,
-            queue: Some(QueueId(id as u32 % QUEUES)),
+            queue: Some(QueueId((id as u32 + u32::from(more.contains("ELSEWHERE"))) % QUEUES)),
             new_topic_queues: Some(QUEUES),
             system_flag: 0,
             born_at: self.now,

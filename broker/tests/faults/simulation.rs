@@ -165,7 +165,7 @@ impl World {
     fn send_again(&mut self) {
         if let Some((id, _)) = self.pick(|_| true).filter(|(id, _)| *id >= self.repeatable) {
             let life = &self.promises.lives[id];
-            let sending = self.rig.caller().send(life.topic, id, life.properties.clone());
+            let sending = self.rig.caller().send(life.topic, id, format!("{},ELSEWHERE=1", life.properties));
             self.call(sending, move |world, sent| world.promises.sent(id, sent, false));
             self.promises.count("sent again");
         }

@@ -1,6 +1,5 @@
 //! The task that reads one queue for as long as it is this consumer's.
 
-use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -122,7 +121,15 @@ impl Reader {
             let address = self.address();
             let next = self.progress.lock().next();
             let outcome = match next {
-                Some(offset) => self.pull(self.source(&address), offset).await,
+                Some(offset) => tokio::select! {
+                    pulled = self.pull(self.source(&address), offset) => pulled,
+                    to = self.reset_while_stuck(self.source(&address)) => {
+                        self.update(|progress| progress.restart(Some(to)));
+                        // A pull would tell the broker that the reset is followed, though a handler may still hang.
+                        self.take_turn().await;
+                        Ok(())
+                    }
+                },
                 None => self.find_start(self.source(&address), start).await,
             };
             starting.take();
@@ -194,11 +201,7 @@ impl Reader {
                     if !self.feed.takes(properties::get(record.content.properties, properties::TAG)) {
                         continue;
                     }
-                    let turn = match self.wait_for_turn(source, record.placement.offset.0).await {
-                        Continue(turn) => turn,
-                        Break(()) => return Ok(()),
-                    };
-                    self.deliver(source, record, turn).await?;
+                    self.deliver(source, record, self.take_turn().await).await?;
                 }
                 if next > offset {
                     self.update(|progress| progress.pass_to(next));
@@ -224,28 +227,24 @@ impl Reader {
         Ok(())
     }
 
-    /// Breaks if the queue is reset meanwhile. Only a pull learns of that, so a long wait makes small ones.
-    async fn wait_for_turn(
-        &self,
-        source: Source<'_>,
-        offset: u64,
-    ) -> ControlFlow<(), Option<OwnedSemaphorePermit>> {
-        let Some(turn) = &self.turn else { return Continue(None) };
+    async fn take_turn(&self) -> Option<OwnedSemaphorePermit> {
+        self.turn.clone()?.acquire_owned().await.ok()
+    }
+
+    /// Returns where an operator has moved the group, if that happens while a message holds up an ordered queue.
+    /// A pull cannot tell: there may be none, or it may already be at the offset that skips the message.
+    async fn reset_while_stuck(&self, source: Source<'_>) -> u64 {
+        if !self.is_locking() {
+            return std::future::pending().await;
+        }
         loop {
-            if let Ok(permit) = timeout(RESET_CHECK_INTERVAL, turn.clone().acquire_owned()).await {
-                return Continue(permit.ok());
-            }
-            let probe = Pull {
-                offset,
-                filter: &self.feed.filter,
-                max_messages: 1,
-                max_bytes: 1,
-                hold: Duration::ZERO,
-            };
-            if let Ok(Pulled::Moved { to, is_past_end }) = source.pull(probe).await
-                && self.follow(source, to, is_past_end).await.is_ok()
+            sleep(RESET_CHECK_INTERVAL).await;
+            let Some(stuck) = self.progress.lock().held_up_by() else { continue };
+            if let Ok(Some(committed)) = source.committed().await
+                && committed != stuck.offset
+                && self.progress.lock().held_up_by() == Some(stuck)
             {
-                return Break(());
+                return committed;
             }
         }
     }
