@@ -1,6 +1,6 @@
 """Puts the same load on Apogee and on Apache RocketMQ, in turn, and prints a table of the results.
 
-A whole run takes about 20 minutes, 10 GB of memory and 40 GB of disk. Run nothing else meanwhile.
+A whole run takes about 18 minutes, 10 GB of memory and 40 GB of disk. Run nothing else meanwhile.
 It needs Linux, and for RocketMQ, Java 17 and Maven. APOGEE_BIN names a binary to use in place of
 a fresh release build. The exit status is 1 if a row could not be measured.
 The rows `timers` and `burst` leave out rocketmq-sync.

@@ -76,7 +76,9 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     let search = args.since.into_iter().fold(search, |search, time| search.since(time));
     let found = working(args.until.into_iter().fold(search, |search, time| search.until(time))).await?;
     if found.is_empty() {
-        bail!("no message in `{topic}` has {wanted}; it may be in another topic, past its retention, or still waiting: see `apogee timer list` and `apogee transaction list`");
+        bail!(
+            "no message in `{topic}` has {wanted}; it may be in another topic, past its retention, or still waiting: see `apogee timer list` and `apogee transaction list`"
+        );
     }
     found.iter().try_for_each(print)
 }

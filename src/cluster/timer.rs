@@ -69,7 +69,8 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
             list.run(&TIMERS, of(&admin, &topic), None::<fn(&HeldMessage) -> bool>, check_topic, output).await
         }
         Action::Cancel { key: Some(key), topic: Some(topic), .. } => {
-            let mut brokers: Vec<_> = admin.queues(&topic).await?.iter().map(|found| found.queue.broker().to_owned()).collect();
+            let mut brokers: Vec<_> =
+                admin.queues(&topic).await?.iter().map(|found| found.queue.broker().to_owned()).collect();
             brokers.dedup();
             let cancelled = working(async { client.producer(&topic).await?.cancel(&key).await }).await?;
             anyhow::ensure!(cancelled > 0, Name::Key(&key).missing(TIMERS.noun).unwrap_or_default());

@@ -60,7 +60,10 @@ fn a_timer_is_cancelled_by_whatever_its_sender_kept() {
         assert_eq!(shell.column("timer list", "body"), ["kept"], "by {name}{flags}");
     }
     shell.text("send orders one two --delay 1h --key order-42");
-    assert_eq!(shell.json("timer cancel --topic orders --key order-42"), [json!({ "cancelled": 2, "brokers": ["broker-a"] })]);
+    assert_eq!(
+        shell.json("timer cancel --topic orders --key order-42"),
+        [json!({ "cancelled": 2, "brokers": ["broker-a"] })]
+    );
     shell.fails("timer cancel --topic orders --key order-42", "found no timer with the key");
     shell.fails("timer cancel --key other", "--topic");
     assert_eq!(shell.column("timer list", "body"), ["kept"]);

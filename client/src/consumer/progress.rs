@@ -73,7 +73,9 @@ impl Progress {
 
     /// The oldest unacknowledged message, if the broker has been told that the group is there.
     pub fn held_up_by(&self) -> Option<Mark> {
-        self.committed.filter(|committed| self.unacked.first() == Some(committed)).map(|offset| self.mark(offset))
+        self.committed
+            .filter(|committed| self.unacked.first() == Some(committed))
+            .map(|offset| self.mark(offset))
     }
 
     /// `None` if the broker has it already.
