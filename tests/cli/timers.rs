@@ -62,7 +62,7 @@ fn a_timer_is_cancelled_by_whatever_its_sender_kept() {
     shell.text("send orders one two --delay 1h --key order-42");
     assert_eq!(
         shell.json("timer cancel --topic orders --key order-42"),
-        [json!({ "cancelled": 2, "brokers": ["broker-a"] })]
+        [json!({ "cancelled": 2, "brokers": ["broker-a", "broker-b"] })]
     );
     shell.fails("timer cancel --topic orders --key order-42", "found no timer with the key");
     shell.fails("timer cancel --key other", "--topic");
