@@ -221,22 +221,24 @@ async fn a_dead_letter_counts_the_attempts_that_were_made_in_place() {
 async fn a_reset_moves_a_queue_past_the_message_that_it_is_stuck_on() {
     // To the next offset, with that fetched or not yet sent, and to a later one.
     let cases = [
-        (&["stuck", "wanted"][..], 1, "wanted"),
-        (&["stuck"], 1, "later"),
-        (&["stuck", "skipped", "wanted"], 2, "wanted"),
+        (&["stuck", "wanted"][..], 2, "wanted"),
+        (&["stuck"], 2, "later"),
+        (&["stuck", "skipped", "wanted"], 3, "wanted"),
     ];
     futures_util::future::join_all(cases.map(async |(bodies, to, expected)| {
         let (shop, producer) = Shop::on_apogee(1, &[]).await;
-        let mut sent = Vec::new();
+        let first = producer.send("done").await.unwrap();
         for body in bodies {
-            sent.push(producer.send(*body).await.unwrap());
+            producer.send(*body).await.unwrap();
         }
         let mut consumer = shop.member().ordered().await.unwrap();
+        assert_eq!(take(&mut consumer, 1).await, ["done"]);
         next(&mut consumer).await.retry_after(Duration::MAX).await.unwrap();
+        eventually("the group to be at it", async || shop.committed().await == [1]).await;
         let admin = shop.client.admin();
         admin
             .reset_group(&shop.group, &shop.topic, Start::Offset(to))
-            .queue(sent[0].queue().clone())
+            .queue(first.queue().clone())
             .await
             .unwrap();
         producer.send("later").await.unwrap();
