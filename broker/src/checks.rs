@@ -46,13 +46,8 @@ impl Broker {
             Standing::Live(held) if is_undecided(&held) => {
                 turn.admit_messages()?;
                 let uncounted = rewrite(content(&held.payload), &[(properties::CHECKS, b"")])?;
-                let copy = turn.hold(
-                    held.queue,
-                    held.hold.moved(Purpose::Pending, now),
-                    uncounted.as_payload(),
-                    now,
-                );
-                turn.settle(&held, Outcome::Rechecked, Some(copy), now);
+                let hold = held.hold.moved(Purpose::Pending, now);
+                turn.hold_again(&held, Outcome::Rechecked, hold, uncounted.as_payload(), now);
                 Ok(())
             }
             other => Err(other.refusal(first)),
@@ -98,8 +93,7 @@ impl Session {
                 Purpose::Parked
             };
             let hold = held.hold.moved(purpose, now + config.transaction_check_interval);
-            let copy = turn.hold(held.queue, hold, payload.as_payload(), now);
-            turn.settle(&held, Outcome::Checked, Some(copy), now);
+            turn.hold_again(&held, Outcome::Checked, hold, payload.as_payload(), now);
             serve(Held { payload, ..held }.as_message(), store_host, &mut records);
         }
         Ok(records)

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use apogee_common::catalog::DELAY_LEVELS;
 use apogee_common::remoting::MAX_FRAME_BYTES;
 
 /// Per topic. A topic's statistics, with a line for each queue, still fit in a frame.
@@ -58,11 +59,7 @@ impl Default for Config {
             auto_create_topics: true,
             auto_create_groups: true,
             default_queues: 8,
-            delay_levels: [
-                1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200,
-            ]
-            .map(Duration::from_secs)
-            .into(),
+            delay_levels: DELAY_LEVELS.map(Duration::from_secs).into(),
             max_delay: Duration::from_hours(400 * 24),
             recall: true,
             transaction_timeout: Duration::from_secs(6),

@@ -9,7 +9,6 @@ use apogee_store::Bounds;
 use crate::broker::Turn;
 use crate::config::{MAX_GROUPS, MAX_QUEUES, MAX_RETRY_STEPS};
 use crate::error::quoted;
-use crate::members::is_strict;
 use crate::topics::check_queue_count;
 use crate::{AttributePatch, Broker, Change, Error};
 
@@ -66,7 +65,6 @@ impl Broker {
         self.decide(|turn| {
             let attributes =
                 patch.applied_to(turn.state().groups.get(name).map(|group| &group.attributes))?;
-            is_strict(&attributes)?;
             put_group(turn, name, GroupConfig { attributes, ..config })
         })
         .await

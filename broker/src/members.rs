@@ -12,7 +12,6 @@ use apogee_common::{QueueId, names};
 use tokio::sync::mpsc;
 
 use crate::config::MAX_QUEUES;
-use crate::filter::shown;
 use crate::{Error, Filter, Notice, QueueName, doctor};
 
 pub(crate) const EXPIRY: Duration = Duration::from_secs(120);
@@ -78,11 +77,8 @@ impl Member {
     }
 }
 
-pub(crate) fn is_strict(attributes: &Attributes) -> Result<bool, Error> {
-    let Some(value) = attributes.get(STRICT) else { return Ok(false) };
-    let invalid =
-        |_| Error::Invalid(format!("the attribute {STRICT} must be true or false, not `{}`", shown(value)));
-    value.to_ascii_lowercase().parse().map_err(invalid)
+pub(crate) fn is_strict(attributes: &Attributes) -> bool {
+    attributes.get(STRICT).is_some_and(|value| value.eq_ignore_ascii_case("true"))
 }
 
 fn hash(value: impl Hash) -> u64 {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::str::FromStr;
 
 use apogee_common::remoting::extensions::{Action, HELD_DUE, HELD_STATE, HeldKind, HeldState};
-use apogee_common::{LogPosition, Timestamp, TopicId, names};
+use apogee_common::{LogPosition, Timestamp, names};
 use apogee_store::{Held, Outcome, Purpose, Rank, Shelf, ShelfRead};
 
 use crate::broker::Turn;
@@ -133,7 +133,7 @@ impl Broker {
         most: usize,
     ) -> Result<(Vec<Held>, bool), Error> {
         let purpose = shelf.purpose().expect("it was listed by its purpose");
-        let ranks = self.find_held(purpose, TopicId(shelf.owner() as u32), key).await?.split_off(from);
+        let ranks = self.find_held(purpose, shelf.topic(), key).await?.split_off(from);
         let (mut messages, mut bytes) = (Vec::new(), 0);
         for rank in ranks {
             if messages.len() == most || bytes >= MAX_BYTES {

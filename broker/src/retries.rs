@@ -2,7 +2,6 @@
 //! dead letters. The copy's turn logs a fate of the original, by which a repeated send-back is known.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use apogee_common::catalog::{GroupConfig, RetryPolicy};
 use apogee_common::message_id::{offset_id, parse_offset_id};
@@ -19,7 +18,6 @@ use crate::{Broker, Catalog, Delay, Error};
 /// Clients send this limit when their user has set none.
 const CLIENTS_DEFAULT_RETRIES: i32 = 16;
 const FIRST_RETRY_LEVEL: u64 = 3;
-const MAX_ERROR_BYTES: usize = 1024;
 /// How far back the first of two send-backs is looked for: 8 GiB of log, by default.
 const REPEATS_WITHIN_SEGMENTS: usize = 64;
 
@@ -58,8 +56,8 @@ impl SendBack<'_> {
     fn copy(&self, failed: Content<'_>, topic: &str, queue: QueueId) -> Result<PayloadBuf, Error> {
         let first_id = offset_id(self.store_host, self.position);
         let original = |name, fallback| (name, properties::get(failed.properties, name).unwrap_or(fallback));
-        let error =
-            self.error[..self.error.floor_char_boundary(MAX_ERROR_BYTES)].replace(['\u{1}', '\u{2}'], " ");
+        let error = self.error[..self.error.floor_char_boundary(properties::MAX_ERROR_BYTES)]
+            .replace(['\u{1}', '\u{2}'], " ");
         let with_error = |error: &str| {
             let changes = [
                 original(properties::ORIGINAL_TOPIC, failed.topic.as_bytes()),
@@ -84,16 +82,7 @@ fn is_same_delivery(turn: &Turn<'_>, group: &str, found: &Found, copy: LogPositi
 
 /// The wait after a failure of a message that had been retried `retries` times.
 fn delay_after(policy: &RetryPolicy, retries: u32) -> Delay {
-    let ms = match policy {
-        RetryPolicy::Steps { delays_ms } if !delays_ms.is_empty() => {
-            delays_ms[(retries as usize).min(delays_ms.len() - 1)]
-        }
-        RetryPolicy::Exponential { initial_ms, max_ms, multiplier } => {
-            initial_ms.saturating_mul(multiplier.saturating_pow(retries)).min(*max_ms)
-        }
-        _ => return Delay::Level(FIRST_RETRY_LEVEL + u64::from(retries)),
-    };
-    Delay::For(Duration::from_millis(ms))
+    policy.delay_after(retries).map_or(Delay::Level(FIRST_RETRY_LEVEL + u64::from(retries)), Delay::For)
 }
 
 fn max_retries(group: &GroupConfig, clients: Option<i32>) -> i32 {
@@ -197,6 +186,8 @@ impl Broker {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     #[test]

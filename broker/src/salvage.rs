@@ -92,9 +92,8 @@ fn take_stock(disk: &dyn Disk, mut progress: impl FnMut((u64, u64))) -> Result<R
 /// Queues with no topic get theirs back, unless its name has a new life and so it was deleted.
 fn adopt_orphans(turn: &mut Turn<'_>, remains: &Remains) -> Vec<String> {
     let mut orphans = BTreeMap::new();
-    let waiting = turn
-        .stocks(Purpose::Timer)
-        .map(|(shelf, _)| QueueKey { topic: TopicId(shelf.owner() as u32), queue: QueueId(0) });
+    let waiting =
+        turn.stocks(Purpose::Timer).map(|(shelf, _)| QueueKey { topic: shelf.topic(), queue: QueueId(0) });
     for queue in
         turn.queues().chain(waiting).filter(|queue| !turn.state().topic_names.contains_key(&queue.topic))
     {

@@ -87,7 +87,7 @@ impl Session {
             for (group, member) in memberships {
                 let joined = self.admit(&group, &member).and_then(|()| {
                     let config = broker.use_group(turn, &group)?;
-                    if is_strict(&config.attributes) == Ok(true) {
+                    if is_strict(&config.attributes) {
                         broker.members.lock().vet(&group, self.id, &member, Instant::now())?;
                     }
                     let (queues, retry_topic) = (config.retry_queues, names::retry_topic(&group));

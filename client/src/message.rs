@@ -59,8 +59,15 @@ const SYSTEM_PROPERTIES: &[&str] = &[
     "__transactionId__",
 ];
 
-pub(crate) fn is_system_property(name: &str) -> bool {
+fn is_system_property(name: &str) -> bool {
     SYSTEM_PROPERTIES.contains(&name)
+}
+
+/// Those of `encoded` that its sender set.
+pub(crate) fn user_properties(encoded: &[u8]) -> impl Iterator<Item = (&str, &str)> {
+    properties::iter(encoded)
+        .filter_map(|(name, value)| str::from_utf8(name).ok().zip(str::from_utf8(value).ok()))
+        .filter(|(name, _)| !is_system_property(name))
 }
 
 /// A message to send. Text and bytes convert into one, so `producer.send("hello")` works too.

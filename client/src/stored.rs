@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use crate::Queue;
 use crate::inflate::inflate;
-use crate::message::is_system_property;
+use crate::message::user_properties;
 
 /// The last millisecond of the year 9999. A sender's clock can say anything, and not every `SystemTime` can.
 pub(crate) const MAX_TIME: Timestamp = Timestamp(253_402_300_799_999);
@@ -114,9 +114,7 @@ impl StoredMessage {
 
     /// The properties that its sender set, without RocketMQ's own.
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
-        properties::iter(self.properties.as_bytes())
-            .filter_map(|(name, value)| str::from_utf8(name).ok().zip(str::from_utf8(value).ok()))
-            .filter(|(name, _)| !is_system_property(name))
+        user_properties(self.properties.as_bytes())
     }
 
     /// When it was sent, by its producer's clock.

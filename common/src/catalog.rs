@@ -1,10 +1,15 @@
 //! The settings of a topic and of a group. These types are written to the commitlog (see [`crate::codec`]).
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 pub type Attributes = BTreeMap<String, String>;
+
+/// RocketMQ's default delay levels, in seconds.
+pub const DELAY_LEVELS: [u64; 18] =
+    [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
 
 /// RocketMQ's permission bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +77,21 @@ pub enum RetryPolicy {
         max_ms: u64,
         multiplier: u64,
     },
+}
+
+impl RetryPolicy {
+    /// The wait after a failure of a message that had been retried `retries` times. The last step repeats.
+    /// `None` leaves it to the delay levels.
+    pub fn delay_after(&self, retries: u32) -> Option<Duration> {
+        let ms = match self {
+            Self::Default => return None,
+            Self::Steps { delays_ms } => *delays_ms.get(retries as usize).or(delays_ms.last())?,
+            Self::Exponential { initial_ms, max_ms, multiplier } => {
+                initial_ms.saturating_mul(multiplier.saturating_pow(retries)).min(*max_ms)
+            }
+        };
+        Some(Duration::from_millis(ms))
+    }
 }
 
 impl Default for GroupConfig {

@@ -21,6 +21,8 @@ pub const DELIVER_AT_MS: &str = "TIMER_DELIVER_MS";
 pub const ORIGINAL_TOPIC: &str = "RETRY_TOPIC";
 pub const ORIGINAL_ID: &str = "ORIGIN_MESSAGE_ID";
 pub const LAST_ERROR: &str = "LAST_ERROR";
+/// How much of an error's text [`LAST_ERROR`] keeps.
+pub const MAX_ERROR_BYTES: usize = 1024;
 /// On a request and its reply: which request it is, which client waits, and for how many milliseconds.
 pub const CORRELATION_ID: &str = "CORRELATION_ID";
 pub const REPLY_TO: &str = "REPLY_TO_CLIENT";

@@ -44,8 +44,7 @@ impl<S: State> Store<S> {
         }
         for held in &messages {
             if sequencer.is_unsettled(held.ticket) {
-                let copy = sequencer.hold(held.queue, held.hold, held.payload.as_payload(), now);
-                sequencer.settle(held, Outcome::Carried, Some(copy), now);
+                sequencer.hold_again(held, Outcome::Carried, held.hold, held.payload.as_payload(), now);
             }
         }
         Ok(true)

@@ -10,7 +10,8 @@ use apogee_common::{LogPosition, Timestamp};
 
 use crate::checkpoint::Checkpoints;
 use crate::index::QueueRow;
-use crate::{Error, Reach, State, Store, layout};
+use crate::ledger::Log;
+use crate::{Error, Options, Reach, State, Store, layout};
 
 const MAX_SEGMENTS_PER_TRIM: usize = 16;
 /// A quiet broker's open segment is rolled at this fraction of the retention, so that it too can expire.
@@ -28,6 +29,12 @@ struct Doomed {
     /// Where the log begins after its trim, and where that trim's record ends.
     log_start: LogPosition,
     trim_end: LogPosition,
+}
+
+/// The size past which the oldest segments go.
+pub(crate) fn cap(options: &Options, log: &Log) -> Option<u64> {
+    // No trim frees what is unsettled, so were that to count, it could be carried round and round.
+    options.max_bytes.map(|cap| cap.saturating_add(log.shelves.bytes()))
 }
 
 impl Retention {
@@ -54,8 +61,7 @@ impl Retention {
         let (ledger, log) = (&sequencer.core.ledger, &sequencer.core.ledger.log);
         let mut bytes =
             log.closed.iter().map(|segment| segment.bytes).sum::<u64>() + (sequencer.end() - log.open_base);
-        // No trim frees what is unsettled, so were that to count, it could be carried round and round.
-        let cap = options.max_bytes.map(|cap| cap.saturating_add(log.shelves.bytes()));
+        let cap = cap(options, log);
         let due = log.closed.iter().take(MAX_SEGMENTS_PER_TRIM).take_while(|segment| {
             let over_cap = cap.is_some_and(|cap| bytes > cap);
             bytes -= segment.bytes;

@@ -202,6 +202,19 @@ impl<'a, S: State> Sequencer<'a, S> {
         });
     }
 
+    /// Settles a record by making the next one of the same message.
+    pub fn hold_again(
+        &mut self,
+        held: &Held,
+        outcome: Outcome,
+        hold: Hold,
+        payload: Payload<'_>,
+        now: Timestamp,
+    ) {
+        let copy = self.hold(held.queue, hold, payload, now);
+        self.settle(held, outcome, Some(copy), now);
+    }
+
     pub fn log_fate(&mut self, mut fate: Fate) {
         fate.at = fate.at.max(self.core.ledger.log.last_time);
         let position = self.push_change(kind::FATE, &codec::encode(&fate));

@@ -2,7 +2,7 @@
 
 use apogee_common::Timestamp;
 
-use crate::{Error, Options, State, Store, WriteError};
+use crate::{Error, Options, State, Store, WriteError, retention};
 
 #[derive(Clone, Debug, Default)]
 pub struct Usage {
@@ -30,7 +30,7 @@ impl<S: State> Store<S> {
         let closed = log.closed.iter().map(|segment| (segment.bytes, segment.last_time));
         Ok(Usage {
             segments: closed.chain([(sequencer.end() - log.open_base, log.last_time)]).collect(),
-            cap: self.options.max_bytes.map(|cap| cap.saturating_add(log.shelves.bytes())),
+            cap: retention::cap(&self.options, log),
             free_bytes,
             upkeep_failure: sequencer.core.upkeep_failure.clone(),
             refusal: sequencer.admit_messages().err(),

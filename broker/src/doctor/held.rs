@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use apogee_common::remoting::extensions::Finding;
-use apogee_common::{QueueKey, Timestamp, TopicId, names, properties};
+use apogee_common::{QueueKey, Timestamp, names, properties};
 use apogee_store::{Held, Purpose, Rank, Shelf, ShelfRead, Stock, Store};
 
 use super::{Report, count, finding, shell_word, span};
@@ -104,7 +104,7 @@ impl Sample {
         now: Timestamp,
     ) -> Reading<Option<Self>> {
         let ranks = if purpose == Purpose::DeadLetter {
-            let queue = QueueKey { topic: TopicId(shelf.owner() as u32), ..QueueKey::default() };
+            let queue = QueueKey { topic: shelf.topic(), ..QueueKey::default() };
             Rank::at(store.offset_at(queue, now - DEAD_LETTERS_ARE_NEW_FOR)?.0)..Rank::at(u64::MAX)
         } else {
             Rank::default()..Rank::at(due_by.0 + 1)

@@ -19,8 +19,6 @@ use crate::{Error, Result, Start};
 
 /// A shutdown drops its deliveries and then closes the consumer, so a drop counts only after this long.
 const DROP_GRACE: Duration = Duration::from_secs(1);
-/// As much as a broker keeps.
-const MAX_ERROR_BYTES: usize = 1024;
 
 pub(super) struct Failure {
     asked: Next,
@@ -50,7 +48,7 @@ impl Failure {
 fn reason(error: impl Display) -> Option<String> {
     let text = format!("{error:#}");
     let mut text = if properties::can_carry(&text) { text } else { text.replace(char::is_control, " ") };
-    text.truncate(text.floor_char_boundary(MAX_ERROR_BYTES));
+    text.truncate(text.floor_char_boundary(properties::MAX_ERROR_BYTES));
     Some(text).filter(|text| !text.is_empty())
 }
 

@@ -3,11 +3,7 @@
 
 use std::time::Duration;
 
-use apogee_common::catalog::{GroupConfig, RetryPolicy};
-
-/// RocketMQ's default delay levels, in seconds.
-const LEVELS: [u64; 18] =
-    [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
+use apogee_common::catalog::{DELAY_LEVELS, GroupConfig};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Next {
@@ -43,14 +39,8 @@ impl Policy<'_> {
         if limit.is_some_and(|retries| i64::from(attempt) > retries.into()) {
             return None;
         }
-        let by_group = || match &group?.retry_policy {
-            RetryPolicy::Default => None,
-            RetryPolicy::Steps { delays_ms } => step(delays_ms, attempt),
-            RetryPolicy::Exponential { initial_ms, max_ms, multiplier } => {
-                Some(initial_ms.saturating_mul(multiplier.saturating_pow(attempt - 1)).min(*max_ms))
-            }
-        };
-        delay.or(by_group().map(Duration::from_millis)).or(step(&LEVELS, attempt).map(Duration::from_secs))
+        let by_group = group.and_then(|group| group.retry_policy.delay_after(attempt.saturating_sub(1)));
+        delay.or(by_group).or(step(&DELAY_LEVELS, attempt).map(Duration::from_secs))
     }
 }
 
@@ -61,12 +51,14 @@ fn step<T: Copy>(steps: &[T], attempt: u32) -> Option<T> {
 
 /// For Apache RocketMQ, which delays a retry by levels alone. They count from 1.
 pub(super) fn nearest_level(delay: Duration) -> usize {
-    let levels = (1..).zip(LEVELS.map(Duration::from_secs));
+    let levels = (1..).zip(DELAY_LEVELS.map(Duration::from_secs));
     levels.min_by_key(|(_, level)| level.abs_diff(delay)).map_or(1, |(number, _)| number)
 }
 
 #[cfg(test)]
 mod tests {
+    use apogee_common::catalog::RetryPolicy;
+
     use super::*;
 
     const UNSET: Policy = Policy { max_attempts: None, backoff: None };
@@ -85,7 +77,7 @@ mod tests {
         assert_eq!(seconds(UNSET, Some(&group)), [2, 6, 9]);
         assert_eq!(seconds(Policy { backoff: Some(&steps), ..UNSET }, Some(&group)), [4, 7, 7]);
         assert_eq!(seconds(Policy { max_attempts: Some(6), ..UNSET }, Some(&group)), [2, 6, 9, 9, 9]);
-        assert_eq!(seconds(UNSET, Some(&GroupConfig::default())), LEVELS[..16]);
+        assert_eq!(seconds(UNSET, Some(&GroupConfig::default())), DELAY_LEVELS[..16]);
     }
 
     #[test]

@@ -16,7 +16,7 @@ use super::Producer;
 use super::batch::Purpose;
 use crate::client::MAX_TIMEOUT;
 use crate::inflate::inflate;
-use crate::message::is_system_property;
+use crate::message::user_properties;
 use crate::{Error, Message, Result, pool};
 
 impl Producer {
@@ -107,9 +107,7 @@ impl Reply {
 
     /// The properties that its sender set, without RocketMQ's own.
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
-        properties::iter(self.properties.as_bytes())
-            .filter_map(|(name, value)| str::from_utf8(name).ok().zip(str::from_utf8(value).ok()))
-            .filter(|(name, _)| !is_system_property(name))
+        user_properties(self.properties.as_bytes())
     }
 
     fn read(push: &pool::Reply) -> Result<Self> {

@@ -47,6 +47,11 @@ impl Shelf {
         self.0 & Self::OWNER
     }
 
+    /// The owner of a shelf made by [`Self::of_topic`].
+    pub fn topic(self) -> TopicId {
+        TopicId(self.owner() as u32)
+    }
+
     /// The same owner's shelf for another purpose.
     pub fn with(self, purpose: Purpose) -> Self {
         Self::new(purpose, self.0)
