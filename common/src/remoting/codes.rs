@@ -56,6 +56,8 @@ pub mod request {
     pub const SETTLE_HELD: i32 = 30011;
     pub const CANCEL_BY_KEY: i32 = 30012;
     pub const DIAGNOSE: i32 = 30013;
+    pub const CLUSTER_STATUS: i32 = 30020;
+    pub const CLUSTER_ORDER: i32 = 30021;
 }
 
 pub mod response {

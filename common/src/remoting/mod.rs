@@ -9,6 +9,7 @@ pub mod bodies;
 mod codes;
 mod command;
 mod connection;
+pub mod control;
 mod convert;
 mod decode;
 mod encode;
