@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use apogee_common::LogPosition;
-use apogee_store::{Sequencer, Store};
+use apogee_common::{LogPosition, machine, names};
+use apogee_store::{Damage, Sequencer, Store};
 use parking_lot::Mutex;
 
 use crate::doctor::Watch;
-use crate::link::Links;
 use crate::members::Members;
 use crate::offsets::Unlogged;
 use crate::producers::Producers;
+use crate::replica::Links;
 use crate::schedule::Agenda;
 use crate::transactions::Lanes;
 use crate::{Catalog, Config, Error};
@@ -29,7 +29,11 @@ pub struct Broker {
     pub(crate) members: Mutex<Members>,
     pub(crate) producers: Mutex<Producers>,
     pub(crate) unlogged: Unlogged,
-    pub(crate) links: Links,
+    links: Arc<Links>,
+    /// The broker ids to which a consumer that is far behind is sent.
+    pub(crate) backlog_readers: Mutex<Vec<u64>>,
+    /// What the scrub has found, and could not repair.
+    pub(crate) unmended: Mutex<Option<Damage>>,
     pub(crate) agenda: Agenda,
     pub(crate) outcome_lanes: Lanes,
     pub(crate) watch: tokio::sync::Mutex<Watch>,
@@ -37,9 +41,23 @@ pub struct Broker {
 }
 
 impl Broker {
+    /// One that no nameserver knows of.
     pub fn new(config: Config, store: Arc<Store<Catalog>>) -> Arc<Self> {
-        let (members, producers, unlogged, links, agenda, outcome_lanes, watch, logged_error_at) =
-            Default::default();
+        Self::linked(config, store, Arc::default())
+    }
+
+    pub(crate) fn linked(config: Config, store: Arc<Store<Catalog>>, links: Arc<Links>) -> Arc<Self> {
+        let (
+            members,
+            producers,
+            unlogged,
+            backlog_readers,
+            unmended,
+            agenda,
+            outcome_lanes,
+            watch,
+            logged_error_at,
+        ) = Default::default();
         Arc::new(Self {
             config,
             store,
@@ -47,6 +65,8 @@ impl Broker {
             producers,
             unlogged,
             links,
+            backlog_readers,
+            unmended,
             agenda,
             outcome_lanes,
             watch,
@@ -56,6 +76,15 @@ impl Broker {
 
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    pub(crate) fn is_always_routed(&self, topic: &str) -> bool {
+        names::is_always_routed(&self.config.cluster, topic)
+    }
+
+    /// Returns once every nameserver that is up knows the topics as they are now.
+    pub async fn publish_routes(&self) -> Result<(), Error> {
+        self.links.publish().await
     }
 
     /// All before this is safe to acknowledge.
@@ -87,17 +116,8 @@ impl Broker {
         &self,
         read: impl FnOnce(&Store<Catalog>) -> Result<T, apogee_store::Error> + Send + 'static,
     ) -> Result<T, Error> {
-        if tokio::runtime::Handle::try_current().is_err() {
-            // There is no worker to keep free. Whoever polls by hand decides what else happens meanwhile.
-            let result = read(&self.store);
-            tokio::task::yield_now().await;
-            return result.map_err(|error| self.unreadable(&error));
-        }
         let store = self.store.clone();
-        match tokio::task::spawn_blocking(move || read(&store)).await {
-            Ok(result) => result.map_err(|error| self.unreadable(&error)),
-            Err(error) => Err(Error::Unreadable(error.to_string())),
-        }
+        machine::blocking(move || read(&store)).await.map_err(|error| self.unreadable(&error))
     }
 
     pub(crate) fn unreadable(&self, error: &apogee_store::Error) -> Error {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use apogee_common::catalog::DELAY_LEVELS;
+use apogee_common::cluster::Policy;
 use apogee_common::remoting::MAX_FRAME_BYTES;
 
 /// Per topic. A topic's statistics, with a line for each queue, still fit in a frame.
@@ -42,6 +43,34 @@ pub struct Config {
     /// Counts the pending, the parked and the conflicting.
     pub max_transactions_per_group: u64,
     pub max_dead_letters_per_group: u64,
+    /// A consumer that is this many bytes behind the log's end is sent to a slave.
+    pub slave_read_lag: u64,
+}
+
+/// A broker's part in its set.
+#[derive(Clone, Debug)]
+pub struct Replication {
+    pub zone: Option<String>,
+    /// It holds for the set while this broker is master.
+    pub policy: Policy,
+    /// A slave that takes longer to confirm a frame leaves the in-sync set.
+    pub max_slave_lag: Duration,
+    /// The bytes a second by which a slave that is not in sync may gain on the log.
+    pub catch_up_rate: u64,
+    /// The whole log is checked once in this time.
+    pub scrub_interval: Duration,
+}
+
+impl Default for Replication {
+    fn default() -> Self {
+        Self {
+            zone: None,
+            policy: Policy::default(),
+            max_slave_lag: Duration::from_millis(1500),
+            catch_up_rate: 100 << 20,
+            scrub_interval: Duration::from_hours(24),
+        }
+    }
 }
 
 impl Config {
@@ -71,6 +100,7 @@ impl Default for Config {
             max_timers_per_topic: 50_000_000,
             max_transactions_per_group: 1_000_000,
             max_dead_letters_per_group: 1_000_000,
+            slave_read_lag: 1 << 30,
         }
     }
 }

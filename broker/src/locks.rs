@@ -112,6 +112,8 @@ impl Broker {
             return Err(Error::Limit { what: "the bytes of the client id", limit: MAX_CLIENT_ID_BYTES });
         }
         self.decide(|turn| {
+            // A renewal logs nothing, and a deposed master must not keep alive a lock that its successor lets lapse.
+            turn.prove_mastery()?;
             self.use_group(turn, group)?;
             let (catalog, mut new) = (turn.state(), Vec::new());
             let granted: Vec<_> = (queues.iter())

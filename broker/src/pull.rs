@@ -3,17 +3,18 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use apogee_common::catalog::Permission;
+use apogee_common::catalog::{GroupConfig, Permission};
 use apogee_common::record::{self, Placement};
-use apogee_common::{QueueKey, QueueOffset, names};
+use apogee_common::{LogPosition, QueueId, QueueKey, QueueOffset, names};
 use apogee_store::{Bounds, Message, Reach, Read, Signal, Store};
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
 use crate::broker::Turn;
 use crate::catalog::check_queue;
 use crate::error::quoted;
 use crate::offsets::put_offsets;
-use crate::{Catalog, Error, Filter, QueueName, Session};
+use crate::{Broker, Catalog, Error, Filter, Member, QueueName, Session};
 
 const MAX_MESSAGES: usize = 1024;
 /// One message is returned whatever its size.
@@ -62,6 +63,14 @@ pub struct Pulled {
     pub bounds: Bounds,
     /// Classic records, end to end.
     pub records: Vec<u8>,
+    /// The broker id of the replica to ask next. The master's is 0.
+    pub ask_next: u64,
+}
+
+impl Pulled {
+    fn empty(status: PullStatus, next: QueueOffset, bounds: Bounds) -> Self {
+        Self { status, next, bounds, records: Vec::new(), ask_next: 0 }
+    }
 }
 
 /// What a pull should do, given the queue as it stands.
@@ -95,25 +104,18 @@ impl Session {
             };
             match step {
                 Ok(Step::Read(queue, bounds)) => {
-                    let (next, records) = self.read(queue, &pull, &filter).await?;
+                    let pulled = broker.read(queue, bounds, &pull, &filter, &self.cold_reads).await?;
                     // If it got no further, a trim or a deletion overtook it, and the next step will say so.
-                    if next <= pull.offset {
+                    if pulled.next <= pull.offset {
                         continue;
                     }
                     fruitless_reads += 1;
-                    if !records.is_empty() || fruitless_reads == MAX_FRUITLESS_READS {
-                        let status =
-                            if records.is_empty() { PullStatus::NothingMatched } else { PullStatus::Found };
-                        return Ok(Pulled {
-                            status,
-                            next,
-                            bounds: Bounds { next: bounds.next.max(next), ..bounds },
-                            records,
-                        });
+                    if pulled.status == PullStatus::Found || fruitless_reads == MAX_FRUITLESS_READS {
+                        return Ok(pulled);
                     }
                     // A pull that was held goes on waiting, or each unwanted message would cost a round trip.
                     // One that began with a backlog answers, so that its consumer can commit what it passed.
-                    pull.offset = next;
+                    pull.offset = pulled.next;
                     may_hold &= was_held && Instant::now() < deadline;
                     tokio::task::yield_now().await;
                 }
@@ -122,18 +124,13 @@ impl Session {
                     may_hold = timeout_at(deadline, signal).await.is_ok();
                 }
                 Ok(Step::Answer(PullStatus::NothingNew, next, bounds)) if next > asked_from => {
-                    return Ok(Pulled {
-                        status: PullStatus::NothingMatched,
-                        next,
-                        bounds,
-                        records: Vec::new(),
-                    });
+                    return Ok(Pulled::empty(PullStatus::NothingMatched, next, bounds));
                 }
                 Ok(Step::Answer(status, next, bounds)) => {
                     if status == PullStatus::OffsetMoved {
                         broker.committed(end).await?;
                     }
-                    return Ok(Pulled { status, next, bounds, records: Vec::new() });
+                    return Ok(Pulled::empty(status, next, bounds));
                 }
                 Err(error) => return broker.committed(end).await.and(Err(error)),
             }
@@ -168,22 +165,12 @@ impl Session {
         may_hold: bool,
     ) -> Result<Step, Error> {
         let (broker, QueueName { group, topic: name, queue }) = (&*self.broker, pull.from);
-        let topic = turn.state().topic(name)?;
-        if !topic.config.queues.permission.allows(Permission::READ) {
-            return Err(Error::Forbidden(format!("the topic `{name}` does not permit reading")));
-        }
-        check_queue(name, queue, topic.config.queues.read)?;
-        let queue = topic.queue(queue);
+        let queue = readable(turn.state(), name, queue)?;
         let bounds = turn.bounds(queue);
         // Only on arrival: by the time a held pull wakes, its consumer may have committed more.
         let commit = pull.commit.take();
         if group != names::TOOLS_GROUP {
-            let config = broker.use_group(turn, group)?;
-            if !config.consume_enabled || is_broadcast && !config.broadcast_enabled {
-                return Err(Error::Forbidden(format!(
-                    "the group `{group}` is not permitted to consume like this"
-                )));
-            }
+            check_may_consume(group, broker.use_group(turn, group)?, is_broadcast)?;
             match turn.state().committed(group, queue).filter(|committed| committed.is_reset) {
                 Some(reset) if reset.offset != pull.offset => {
                     return Ok(Step::Answer(PullStatus::OffsetMoved, reset.offset, bounds));
@@ -207,22 +194,79 @@ impl Session {
             offset => Step::Answer(PullStatus::NothingNew, offset, bounds),
         })
     }
+}
+
+fn readable(catalog: &Catalog, name: &str, queue: QueueId) -> Result<QueueKey, Error> {
+    let topic = catalog.topic(name)?;
+    if !topic.config.queues.permission.allows(Permission::READ) {
+        return Err(Error::Forbidden(format!("the topic `{name}` does not permit reading")));
+    }
+    check_queue(name, queue, topic.config.queues.read).map(|()| topic.queue(queue))
+}
+
+fn check_may_consume(group: &str, config: &GroupConfig, is_broadcast: bool) -> Result<(), Error> {
+    if !config.consume_enabled || is_broadcast && !config.broadcast_enabled {
+        return Err(Error::Forbidden(format!("the group `{group}` is not permitted to consume like this")));
+    }
+    Ok(())
+}
+
+impl Broker {
+    /// What a slave can answer by itself: a pull of committed messages that changes nothing and is refused
+    /// nothing. `member` is the consumer, as its heartbeat to this broker described it.
+    pub async fn read_backlog(
+        &self,
+        pull: &Pull<'_>,
+        member: Option<&Member>,
+        cold_reads: &Semaphore,
+    ) -> Option<Pulled> {
+        let QueueName { group, topic, queue } = pull.from;
+        let filter = match &pull.selection {
+            Selection::Given(filter) => filter.clone(),
+            Selection::Subscribed { version } => member?
+                .subscriptions
+                .get(topic)
+                .filter(|known| known.version >= *version)?
+                .filter
+                .clone()
+                .ok()?,
+        };
+        filter.check(&self.config).ok().filter(|()| pull.commit.is_none())?;
+        let (queue, bounds) = {
+            let turn = self.store.sequencer();
+            let (catalog, is_broadcast) = (turn.state(), member.is_some_and(|member| member.is_broadcast));
+            let queue = readable(catalog, topic, queue).ok()?;
+            if group != names::TOOLS_GROUP {
+                check_may_consume(group, catalog.groups.get(group)?, is_broadcast).ok()?;
+            }
+            let (bounds, is_reset) =
+                (turn.bounds(queue), catalog.committed(group, queue).is_some_and(|found| found.is_reset));
+            (!is_reset && (bounds.first..bounds.next).contains(&pull.offset)).then_some((queue, bounds))?
+        };
+        self.read(queue, bounds, pull, &filter, cold_reads)
+            .await
+            .ok()
+            .filter(|pulled| pulled.next > pull.offset)
+    }
 
     /// Reads on this thread if that takes no wait, and otherwise on another.
     async fn read(
         &self,
         queue: QueueKey,
+        bounds: Bounds,
         pull: &Pull<'_>,
         filter: &Filter,
-    ) -> Result<(QueueOffset, Vec<u8>), Error> {
+        cold_reads: &Semaphore,
+    ) -> Result<Pulled, Error> {
         let Pull { offset, store_host, .. } = *pull;
         let (max_messages, max_bytes) =
             (pull.max_messages.clamp(1, MAX_MESSAGES), pull.max_bytes.min(MAX_BYTES));
         let read = move |store: &Store<Catalog>, filter: &Filter, reach| {
-            let mut records = Vec::new();
+            let (mut records, mut last) = (Vec::new(), None);
             let tags = filter.tag_hashes().map(|tags| &**tags);
             let next =
                 store.read(&Read { queue, offset, max_messages, max_bytes, tags, reach }, |message| {
+                    last = Some(message.position);
                     if filter.matches(message.payload) {
                         if records.is_empty() {
                             records.reserve((message.payload.len() * max_messages.min(32)).min(max_bytes));
@@ -230,14 +274,24 @@ impl Session {
                         serve(message, store_host, &mut records);
                     }
                 })?;
-            Ok((next, records))
+            Ok((next, records, last))
         };
-        match read(&self.broker.store, filter, Reach::Memory) {
+        let (next, records, last) = match read(&self.store, filter, Reach::Memory) {
             Err(apogee_store::Error::NotInMemory) => {
-                let (_place, filter) = (self.cold_reads.acquire().await, filter.clone());
-                self.broker.read_disk(move |store| read(store, &filter, Reach::Disk)).await
+                let (_place, filter) = (cold_reads.acquire().await, filter.clone());
+                self.read_disk(move |store| read(store, &filter, Reach::Disk)).await
             }
-            result => result.map_err(|error| self.broker.unreadable(&error)),
-        }
+            result => result.map_err(|error| self.unreadable(&error)),
+        }?;
+        let is_backlog = |last: &LogPosition| {
+            next < bounds.next && self.commit_point() - *last > self.config.slave_read_lag
+        };
+        let reader = last.filter(is_backlog).and_then(|_| {
+            let readers = self.backlog_readers.lock();
+            readers.get((queue.queue.0 as usize).checked_rem(readers.len())?).copied()
+        });
+        let status = if records.is_empty() { PullStatus::NothingMatched } else { PullStatus::Found };
+        let bounds = Bounds { next: bounds.next.max(next), ..bounds };
+        Ok(Pulled { status, next, bounds, records, ask_next: reader.unwrap_or(0) })
     }
 }

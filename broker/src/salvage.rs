@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use crate::broker::Turn;
 use crate::copy::content;
+use crate::replica::Badge;
 use crate::topics::plain_topic;
 use crate::{Catalog, Change};
 
@@ -44,12 +45,13 @@ struct Remains {
 
 /// Changes nothing if the log was never damaged. It reads the log twice, and `progress` follows each pass.
 pub fn salvage(disk: Arc<dyn Disk>, mut progress: impl FnMut((u64, u64))) -> Result<Salvaged, Error> {
+    Badge::check_is_alone(&*disk)?;
     let losses = inspect::salvage::<Catalog>(&*disk, &mut progress)?;
     let remains = take_stock(&*disk, progress)?;
     if losses.is_empty() && !remains.has_lost_records {
         return Ok(Salvaged::default());
     }
-    let Opened { store, writer, mut maintenance } =
+    let Opened { store, writer, mut maintenance, .. } =
         Store::<Catalog>::open(disk, Options { reserve_bytes: 1, ..Options::default() })?;
     let mut turn = store.sequencer();
     let recreated_topics = adopt_orphans(&mut turn, &remains);

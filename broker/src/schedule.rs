@@ -1,7 +1,7 @@
 //! All that a broker does because time passes. Only this file looks at the clock for it.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use apogee_common::Timestamp;
 use apogee_store::Shelf;
@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::{Broker, Fired};
 
@@ -50,9 +50,10 @@ impl Broker {
     /// Runs for as long as it is polled.
     pub async fn run_timers(&self) {
         let expire = every(EXPIRY_INTERVAL, || {
-            self.members.lock().expire(Instant::now());
-            self.producers.lock().expire(Instant::now());
-            self.release_lapsed_locks(Instant::now());
+            let now = Instant::now().into_std();
+            self.members.lock().expire(now);
+            self.producers.lock().expire(now);
+            self.release_lapsed_locks(now);
             self.forget_old_sends(Timestamp::now());
         });
         let expire_dead_letters = async {

@@ -19,7 +19,7 @@ const MAX_GROUPS_PER_SESSION: usize = 10_000;
 const MAX_SUBSCRIBED_BYTES: usize = 4 << 20;
 pub(crate) const MAX_CLIENT_ID_BYTES: usize = 1024;
 /// Reads that wait for the disk at once, so that one consumer holds neither every thread nor much memory.
-const MAX_COLD_READS: usize = 4;
+pub const MAX_COLD_READS: usize = 4;
 
 /// Something that the broker tells a client unasked.
 #[derive(Debug)]

@@ -71,6 +71,10 @@ pub struct QueueKey {
 
 impl Timestamp {
     pub fn now() -> Self {
+        #[cfg(feature = "simulation")]
+        if let Some(now) = crate::machine::simulated::with(|machine| machine.now()) {
+            return now;
+        }
         SystemTime::now().into()
     }
 

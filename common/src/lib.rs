@@ -6,6 +6,7 @@ pub mod cluster;
 pub mod codec;
 mod cursor;
 mod ids;
+pub mod machine;
 pub mod message_id;
 pub mod names;
 pub mod properties;

@@ -9,6 +9,7 @@ pub const TRACE_TOPIC: &str = "RMQ_SYS_TRACE_TOPIC";
 pub const RETRY_PREFIX: &str = "%RETRY%";
 pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
 
+const REPLY_SUFFIX: &str = "_REPLY_TOPIC";
 const MAX_TOPIC_BYTES: usize = 127;
 const MAX_GROUP_TOPIC_BYTES: usize = 255;
 /// Leaves room for the prefix of the group's retry topic.
@@ -52,7 +53,7 @@ pub fn dead_letter_topic(group: &str) -> String {
 
 /// Where a cluster's consumers send their replies to requests.
 pub fn reply_topic(cluster: &str) -> String {
-    format!("{cluster}_REPLY_TOPIC")
+    format!("{cluster}{REPLY_SUFFIX}")
 }
 
 /// Whether this is a group's retry or dead-letter topic.
@@ -90,4 +91,13 @@ mod tests {
         assert!(matches!(check_topic("../orders"), Err(NameError::Character { found: '.', .. })));
         assert_eq!(check_topic("shop%orders_v2|eu-1"), Ok(()));
     }
+}
+
+/// Clients need routes for these before anything has been sent to them, which creates them.
+pub fn always_routed(cluster: &str) -> [String; 2] {
+    [TRACE_TOPIC.into(), reply_topic(cluster)]
+}
+
+pub fn is_always_routed(cluster: &str, topic: &str) -> bool {
+    topic == TRACE_TOPIC || topic.strip_prefix(cluster) == Some(REPLY_SUFFIX)
 }

@@ -1,9 +1,16 @@
-//! Internal to Apogee, with no stable API: which brokers are alive, and which topics they have.
+//! Internal to Apogee, with no stable API: which brokers are alive, which topics they have, and who is master.
 //!
-//! A nameserver stores nothing. Each broker keeps a connection to it, and tells it everything again when
-//! that is made anew, so a restarted nameserver is whole as soon as the brokers notice.
+//! Routes are not stored. Each broker keeps a link to each nameserver, and tells it everything again when that
+//! is made anew. Only the controller's decisions are, through Raft.
 
+mod consensus;
+mod controller;
+mod link;
+mod orders;
 mod registry;
+mod routes;
 mod server;
+mod status;
 
-pub use server::Nameserver;
+pub use consensus::{Directory, Stable};
+pub use server::{Config, Nameserver};

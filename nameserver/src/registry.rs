@@ -1,19 +1,22 @@
-//! The registered brokers, and the routes that follow from them.
+//! The brokers that are linked to this nameserver, and what each has said.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
 use apogee_common::catalog::Queues;
-use apogee_common::cluster::{BrokerIdentity, DEFAULT_LISTENER, Report};
-use apogee_common::names::{
-    AUTO_CREATE_TOPIC, NameError, RETRY_PREFIX, TRACE_TOPIC, check_group, check_node, reply_topic,
+use apogee_common::cluster::{
+    DEFAULT_LISTENER, Identity, Reign, Report, Role, SILENCE_LIMIT, Status, Versions,
 };
-use apogee_common::remoting::bodies::{BrokerData, ClusterInfo, MASTER, QueueData, Route};
+use apogee_common::names::{NameError, check_node};
+use tokio::time::Instant;
 
-const MAX_BROKERS: usize = 10_000;
+const MAX_SETS: usize = 10_000;
+const MAX_LINKS_PER_SET: usize = 64;
 const MAX_TOPICS_PER_BROKER: usize = 1_000_000;
+const MAX_LISTENERS: usize = 64;
+const MAX_ADDRESS_BYTES: usize = 300;
 
-pub(crate) type ConnectionId = u64;
+pub(crate) type LinkId = u64;
 
 /// How a client reached this nameserver, which decides the addresses that it is given.
 #[derive(Clone, Copy)]
@@ -25,31 +28,68 @@ pub(crate) struct Viewpoint<'a> {
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Refusal {
-    #[error("another broker, at {address}, is already registered as `{name}`; give each its own --name")]
-    NameTaken { name: String, address: String },
-    #[error("a broker has to register before it reports changes")]
-    NotRegistered,
-    #[error("a broker needs at least one address")]
-    NoAddress,
+    #[error("a broker needs from 1 to {MAX_LISTENERS} addresses, of at most {MAX_ADDRESS_BYTES} bytes")]
+    Addresses,
     #[error(transparent)]
     Name(#[from] NameError),
-    #[error("a nameserver takes {MAX_BROKERS} brokers, of {MAX_TOPICS_PER_BROKER} topics each")]
+    #[error(
+        "a nameserver takes {MAX_SETS} sets, of {MAX_LINKS_PER_SET} brokers and {MAX_TOPICS_PER_BROKER} topics each"
+    )]
     TooMany,
 }
 
-struct Registration {
-    broker: BrokerIdentity,
-    /// Where its connection came from.
+pub(crate) struct Registration {
+    pub identity: Identity,
+    pub versions: Versions,
+    pub status: Status,
+    /// `None` until it has a log to read them from.
+    pub topics: Option<HashMap<String, Queues>>,
+    pub linked_at: Instant,
+    /// When it was last a slave.
+    pub followed_at: Option<Instant>,
+    /// `None` until its first status.
+    heard_at: Option<Instant>,
+    /// Where its link came from.
     peer_ip: IpAddr,
-    topics: HashMap<String, Queues>,
 }
 
 impl Registration {
-    fn address(&self, from: Viewpoint<'_>) -> String {
-        let addresses = &self.broker.addresses;
+    pub fn new(identity: Identity, versions: Versions, peer_ip: IpAddr, now: Instant) -> Self {
+        let (status, topics, followed_at, heard_at) = Default::default();
+        Self {
+            identity,
+            versions,
+            status,
+            topics,
+            linked_at: now,
+            followed_at,
+            heard_at,
+            peer_ip: peer_ip.to_canonical(),
+        }
+    }
+
+    pub fn is_present(&self, now: Instant) -> bool {
+        self.heard_at.is_some_and(|at| now < at + SILENCE_LIMIT)
+    }
+
+    pub fn reign(&self) -> Option<&Reign> {
+        if let Role::Master(reign) = &self.status.role { Some(reign) } else { None }
+    }
+
+    fn advertised(&self, listener: &str) -> &String {
+        let addresses = &self.identity.addresses;
         let address =
-            addresses.get(from.listener).or(addresses.get(DEFAULT_LISTENER)).or(addresses.values().next());
-        let address = address.expect("a broker with no address is refused");
+            addresses.get(listener).or(addresses.get(DEFAULT_LISTENER)).or(addresses.values().next());
+        address.expect("a broker with no address is refused")
+    }
+
+    /// The same from every nameserver's point of view, so it may be a wildcard.
+    pub fn own_address(&self) -> &String {
+        self.advertised(DEFAULT_LISTENER)
+    }
+
+    pub fn address(&self, from: Viewpoint<'_>) -> String {
+        let address = self.advertised(from.listener);
         match address.parse::<SocketAddr>() {
             // A broker on this very machine is wherever the client found us.
             Ok(any) if any.ip().is_unspecified() => {
@@ -61,61 +101,19 @@ impl Registration {
         }
     }
 
-    /// Without those that a broker routes whether or not they exist.
-    fn own_topics(&self) -> impl Iterator<Item = &String> {
-        let replies = reply_topic(&self.broker.cluster);
-        self.topics
-            .keys()
-            .filter(move |name| ![AUTO_CREATE_TOPIC, TRACE_TOPIC, &replies].contains(&name.as_str()))
-    }
-
-    fn data(&self, from: Viewpoint<'_>) -> BrokerData {
-        let BrokerIdentity { name, cluster, .. } = self.broker.clone();
-        BrokerData {
-            broker_addrs: BTreeMap::from([(MASTER, self.address(from))]),
-            broker_name: name,
-            cluster,
-        }
-    }
-}
-
-/// By connection, newest last. A broker that reconnects is there twice until its old connection ends.
-#[derive(Default)]
-pub(crate) struct Registry(BTreeMap<ConnectionId, Registration>);
-
-impl Registry {
-    pub fn report(
-        &mut self,
-        connection: ConnectionId,
-        peer_ip: IpAddr,
-        report: Report,
-    ) -> Result<(), Refusal> {
+    pub fn report(&mut self, report: Report, now: Instant) -> Result<(), Refusal> {
         match report {
-            Report::Register { broker, topics } => {
-                let is_rival = |other: &&Registration| {
-                    other.broker.name == broker.name && other.broker.log_id != broker.log_id
-                };
-                if let Some(rival) = self.0.values().find(is_rival) {
-                    let address =
-                        rival.address(Viewpoint { listener: DEFAULT_LISTENER, local_ip: rival.peer_ip });
-                    return Err(Refusal::NameTaken { name: broker.name, address });
+            Report::Status(_, status) => {
+                if self.status.role == Role::Slave {
+                    self.followed_at = Some(now);
                 }
-                check_node("broker", &broker.name).and(check_node("cluster", &broker.cluster))?;
-                if broker.addresses.is_empty() {
-                    return Err(Refusal::NoAddress);
-                }
-                if self.0.len() >= MAX_BROKERS {
-                    return Err(Refusal::TooMany);
-                }
-                let peer_ip = peer_ip.to_canonical();
-                self.0.insert(
-                    connection,
-                    Registration { broker, peer_ip, topics: topics.into_iter().collect() },
-                );
+                (self.status, self.heard_at) = (*status, Some(now));
             }
-            Report::Update { topics } => {
-                let known = &mut self.0.get_mut(&connection).ok_or(Refusal::NotRegistered)?.topics;
-                if known.len() > MAX_TOPICS_PER_BROKER {
+            Report::Topics { is_fresh, topics } => {
+                let known = self.topics.get_or_insert_default();
+                if is_fresh {
+                    known.clear();
+                } else if known.len() > MAX_TOPICS_PER_BROKER {
                     return Err(Refusal::TooMany);
                 }
                 for (name, queues) in topics {
@@ -128,124 +126,54 @@ impl Registry {
         }
         Ok(())
     }
-
-    pub fn broker_on(&self, connection: ConnectionId) -> Option<&str> {
-        self.0.get(&connection).map(|registration| registration.broker.name.as_str())
-    }
-
-    pub fn forget(&mut self, connection: ConnectionId) {
-        self.0.remove(&connection);
-    }
-
-    /// Each broker once, in the order of their names.
-    fn brokers(&self) -> impl Iterator<Item = &Registration> {
-        self.0.values().map(|found| (&found.broker.name, found)).collect::<BTreeMap<_, _>>().into_values()
-    }
-
-    /// A cluster's name and a broker's have routes too, since tools find brokers that way. So has a retry
-    /// topic that no broker has made yet: a new consumer asks before its first heartbeat, and then not for 30 s.
-    pub fn route(&self, topic: &str, from: Viewpoint<'_>) -> Option<Route> {
-        let mut holders: Vec<_> =
-            self.brokers().filter_map(|found| Some((found, *found.topics.get(topic)?))).collect();
-        if holders.is_empty() {
-            let is_retry = topic.strip_prefix(RETRY_PREFIX).is_some_and(|group| check_group(group).is_ok());
-            let named = self
-                .brokers()
-                .filter(|found| is_retry || found.broker.cluster == topic || found.broker.name == topic);
-            holders.extend(named.map(|found| (found, Queues::new(1))));
-        }
-        (!holders.is_empty()).then(|| Route {
-            broker_datas: holders.iter().map(|(found, _)| found.data(from)).collect(),
-            queue_datas: holders
-                .iter()
-                .map(|(found, queues)| QueueData::new(found.broker.name.clone(), *queues))
-                .collect(),
-            ..Route::default()
-        })
-    }
-
-    pub fn cluster_info(&self, from: Viewpoint<'_>) -> ClusterInfo {
-        let mut info = ClusterInfo::default();
-        for found in self.brokers() {
-            info.cluster_addr_table
-                .entry(found.broker.cluster.clone())
-                .or_default()
-                .push(found.broker.name.clone());
-            info.broker_addr_table.insert(found.broker.name.clone(), found.data(from));
-        }
-        info
-    }
-
-    pub fn topics(&self) -> Vec<String> {
-        let names: BTreeSet<_> = self.brokers().flat_map(Registration::own_topics).collect();
-        names.into_iter().cloned().collect()
-    }
-
-    /// A broker that has `topic`, in `cluster` if one is given.
-    pub fn holder(&self, topic: &str, cluster: Option<&str>) -> Option<&str> {
-        let mut brokers =
-            self.brokers().filter(|found| cluster.is_none_or(|cluster| found.broker.cluster == cluster));
-        brokers
-            .find(|found| found.own_topics().any(|name| name == topic))
-            .map(|found| found.broker.name.as_str())
-    }
 }
 
-#[cfg(test)]
-mod tests {
-    use std::net::Ipv4Addr;
+/// By the name of their set, and then oldest link first.
+#[derive(Default)]
+pub(crate) struct Registry(BTreeMap<String, BTreeMap<LinkId, Registration>>);
 
-    use super::*;
-
-    const HERE: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-    const CLIENT: Viewpoint<'_> =
-        Viewpoint { listener: DEFAULT_LISTENER, local_ip: IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)) };
-
-    fn register(name: &str, log_id: u64, addresses: &[(&str, &str)]) -> Report {
-        let addresses =
-            addresses.iter().map(|(listener, address)| (listener.to_string(), address.to_string())).collect();
-        let broker = BrokerIdentity { cluster: "shop".into(), name: name.into(), log_id, addresses };
-        Report::Register { broker, topics: vec![("orders".into(), Queues::new(4))] }
+impl Registry {
+    pub fn register(&mut self, link: LinkId, broker: Registration) -> Result<(), Refusal> {
+        let Identity { name, cluster, addresses, zone, policy, .. } = &broker.identity;
+        check_node("broker", name).and(check_node("cluster", cluster))?;
+        zone.iter().chain(&policy.master_zone).try_for_each(|zone| check_node("zone", zone))?;
+        if !(1..=MAX_LISTENERS).contains(&addresses.len())
+            || addresses.values().any(|at| at.len() > MAX_ADDRESS_BYTES)
+        {
+            return Err(Refusal::Addresses);
+        }
+        if self.0.get(name).map_or(self.0.len() >= MAX_SETS, |links| links.len() >= MAX_LINKS_PER_SET) {
+            return Err(Refusal::TooMany);
+        }
+        self.0.entry(name.clone()).or_default().insert(link, broker);
+        Ok(())
     }
 
-    fn addresses(registry: &Registry, topic: &str, from: Viewpoint<'_>) -> Vec<String> {
-        let brokers = registry.route(topic, from).unwrap_or_default().broker_datas;
-        brokers.iter().map(|broker| broker.broker_addrs[&MASTER].clone()).collect()
+    pub fn get_mut(&mut self, name: &str, link: LinkId) -> &mut Registration {
+        self.0.get_mut(name).and_then(|links| links.get_mut(&link)).expect("it lasts as long as its link")
     }
 
-    #[test]
-    fn a_route_lists_the_brokers_that_have_the_topic_now() {
-        let mut registry = Registry::default();
-        registry.report(1, HERE, register("b", 2, &[("default", "b:1")])).unwrap();
-        registry.report(2, HERE, register("a", 1, &[("default", "a:1")])).unwrap();
-        assert_eq!(addresses(&registry, "orders", CLIENT), ["a:1", "b:1"]);
-        registry.report(2, HERE, Report::Update { topics: vec![("orders".into(), None)] }).unwrap();
-        assert_eq!(addresses(&registry, "orders", CLIENT), ["b:1"]);
-        assert_eq!(addresses(&registry, "shop", CLIENT), ["a:1", "b:1"]);
-        assert_eq!(addresses(&registry, "%RETRY%new", CLIENT), ["a:1", "b:1"]);
-        registry.forget(1);
-        assert_eq!(registry.route("orders", CLIENT), None);
+    pub fn forget(&mut self, name: &str, link: LinkId) {
+        if self.0.get_mut(name).is_some_and(|links| links.remove(&link).is_some() && links.is_empty()) {
+            self.0.remove(name);
+        }
     }
 
-    #[test]
-    fn a_broker_may_return_on_a_new_address_but_no_other_may_take_its_name() {
-        let mut registry = Registry::default();
-        registry.report(1, HERE, register("a", 1, &[("default", "old:1")])).unwrap();
-        let refusal = registry.report(2, HERE, register("a", 9, &[("default", "rival:1")]));
-        assert_eq!(refusal, Err(Refusal::NameTaken { name: "a".into(), address: "old:1".into() }));
-        registry.report(3, HERE, register("a", 1, &[("default", "new:1")])).unwrap();
-        assert_eq!(addresses(&registry, "orders", CLIENT), ["new:1"]);
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
     }
 
-    #[test]
-    fn each_client_gets_an_address_that_it_can_reach() {
-        let mut registry = Registry::default();
-        registry
-            .report(1, HERE, register("a", 1, &[("default", "0.0.0.0:1"), ("outside", "a.example:2")]))
-            .unwrap();
-        registry.report(2, [192, 0, 2, 7].into(), register("b", 2, &[("default", "0.0.0.0:3")])).unwrap();
-        assert_eq!(addresses(&registry, "orders", CLIENT), ["192.0.2.1:1", "192.0.2.7:3"]);
-        let outside = Viewpoint { listener: "outside", ..CLIENT };
-        assert_eq!(addresses(&registry, "orders", outside), ["a.example:2", "192.0.2.7:3"]);
+    /// Each process of a set that has said how it stands. One that has linked anew is there by its newest link.
+    pub fn of(&self, name: &str) -> Vec<&Registration> {
+        let mut brokers = Vec::<&Registration>::new();
+        for broker in
+            self.0.get(name).into_iter().flat_map(BTreeMap::values).filter(|found| found.heard_at.is_some())
+        {
+            match brokers.iter_mut().find(|earlier| earlier.identity.run == broker.identity.run) {
+                Some(earlier) => *earlier = broker,
+                None => brokers.push(broker),
+            }
+        }
+        brokers
     }
 }

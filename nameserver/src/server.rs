@@ -1,32 +1,56 @@
-//! Serves the registry over the classic protocol, to clients and to brokers alike.
+//! Serves clients over the classic protocol, hands other nodes their channels, and runs the controller.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use apogee_common::cluster::{BROKER_EXPIRY, RECONNECT_INTERVAL};
-use apogee_common::codec;
+use apogee_common::cluster::{Channel, DEFAULT_LISTENER, RECONNECT_INTERVAL};
+use apogee_common::machine::Stream;
 use apogee_common::remoting::bodies::TopicList;
+use apogee_common::remoting::control::{ClusterStatus, Order, Outcome};
 use apogee_common::remoting::{Codec, Command, IDLE_LIMIT, accept_until, json, request, response};
 use futures_util::{SinkExt, StreamExt};
 use parking_lot::Mutex;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::time::timeout;
+use tokio::net::TcpListener;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::codec::Framed;
 use tokio_util::sync::CancellationToken;
 
-use crate::registry::{ConnectionId, Registry, Viewpoint};
+use crate::Stable;
+use crate::consensus::Consensus;
+use crate::controller::{Controller, Scene};
+use crate::registry::{LinkId, Registry, Viewpoint};
+use crate::routes::Routes;
 
 /// Clients from RocketMQ 4.9.4 on read quoted broker ids. Go before 2.1.2 reads any quoted id as the master's.
 const READS_STANDARD_JSON: i32 = 401;
+/// Each set is reviewed when one of its brokers reports or leaves, and all of them this often.
+const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
+const HERE: Viewpoint<'_> =
+    Viewpoint { listener: DEFAULT_LISTENER, local_ip: IpAddr::V4(Ipv4Addr::LOCALHOST) };
 
-#[derive(Default)]
+pub struct Config {
+    pub stable: Box<dyn Stable>,
+    /// Where it listens.
+    pub address: String,
+    /// The nameservers of its group, itself included. With none it founds a group of one.
+    pub peers: Vec<String>,
+}
+
+/// Of its locks, the registry's is taken first.
 pub struct Nameserver {
-    registry: Mutex<Registry>,
-    last_connection: AtomicU64,
+    pub(crate) registry: Mutex<Registry>,
+    pub(crate) controller: Mutex<Controller>,
+    pub(crate) consensus: Consensus,
+    /// The sets that are due for a review.
+    stirred: Mutex<BTreeSet<String>>,
+    wake: Notify,
+    last_link: AtomicU64,
     is_open: CancellationToken,
 }
 
@@ -34,10 +58,71 @@ impl Nameserver {
     /// Long enough for every running broker to find a nameserver that has just started.
     pub const WARM_UP: Duration = RECONNECT_INTERVAL.saturating_mul(2);
 
-    /// Until this is called, brokers can register and clients' requests are held. A client that is told too
-    /// early that its topic has no route does not ask again for 30 seconds.
+    pub fn new(config: Config) -> io::Result<Arc<Self>> {
+        let consensus = Consensus::new(config.stable, config.address, config.peers)?;
+        let (registry, controller, stirred, wake, last_link, is_open) = Default::default();
+        Ok(Arc::new(Self { registry, controller, consensus, stirred, wake, last_link, is_open }))
+    }
+
+    /// Until this is called, brokers can register, clients' requests are held, and nothing is decided. A client
+    /// that is told too early that its topic has no route does not ask again for 30 seconds.
     pub fn open_to_clients(&self) {
         self.is_open.cancel();
+    }
+
+    /// Takes part in the controller, until it cannot. Routes are served with or without that.
+    pub async fn run(&self) -> io::Error {
+        tokio::select! {
+            error = self.consensus.run() => error,
+            never = self.control() => match never {},
+        }
+    }
+
+    async fn control(&self) -> std::convert::Infallible {
+        self.is_open.cancelled().await;
+        let (mut facts, mut next_round) = (self.consensus.watch(), Instant::now());
+        loop {
+            let is_stirred = tokio::select! {
+                stirred = timeout_at(next_round, self.wake.notified()) => stirred.is_ok() && Instant::now() < next_round,
+                _ = facts.changed() => false,
+            };
+            let mut names = std::mem::take(&mut *self.stirred.lock());
+            if !is_stirred {
+                next_round = Instant::now() + REVIEW_INTERVAL;
+                names.extend(self.registry.lock().names().cloned());
+            }
+            for name in names {
+                let is_leader = self.consensus.is_leader();
+                if let Some(command) =
+                    self.with_scene(&name, |scene| self.controller.lock().review(scene, is_leader))
+                {
+                    self.consensus.propose(command).await;
+                }
+            }
+        }
+    }
+
+    pub(crate) fn stir(&self, name: &str) {
+        self.stirred.lock().insert(name.into());
+        self.wake.notify_one();
+    }
+
+    pub(crate) fn next_link(&self) -> LinkId {
+        self.last_link.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub(crate) fn with_scene<T>(&self, name: &str, look: impl FnOnce(&Scene<'_>) -> T) -> T {
+        let (facts, registry) = (self.consensus.facts(), self.registry.lock());
+        let scene = self.controller.lock().scene(name, &registry, &facts, Instant::now());
+        look(&scene)
+    }
+
+    pub fn status(&self) -> ClusterStatus {
+        self.status_from(HERE)
+    }
+
+    pub async fn obey(&self, order: Order) -> Result<Outcome, String> {
+        self.obey_from(order, HERE).await
     }
 
     /// Clients that come through this listener get each broker's address of the same `name`.
@@ -45,98 +130,91 @@ impl Nameserver {
         accept_until(listener, stop.clone(), |stream, peer| {
             let (nameserver, name, stop) = (self.clone(), name.clone(), stop.clone());
             async move {
-                let id = nameserver.last_connection.fetch_add(1, Ordering::Relaxed);
-                let ended = stop.run_until_cancelled(nameserver.converse(id, stream, peer, &name)).await;
-                let mut registry = nameserver.registry.lock();
-                match (ended, registry.broker_on(id)) {
-                    (Some(Ok(())), Some(broker)) => tracing::info!("the broker `{broker}` has left"),
-                    (Some(Err(error)), Some(broker)) => {
-                        tracing::warn!("the broker `{broker}` is gone: {error}")
-                    }
-                    (Some(Err(error)), None) if error.kind() == io::ErrorKind::InvalidData => {
-                        tracing::warn!("closed the connection from {peer}: {error}");
-                    }
-                    _ => {}
-                }
-                registry.forget(id);
+                let Ok(local) = stream.local_addr() else { return };
+                stop.run_until_cancelled(nameserver.accept(Box::new(stream), peer, &name, local.ip())).await;
             }
         })
         .await;
     }
 
+    /// Serves one connection, which came to `local_ip` through the listener of this name.
+    pub async fn accept(&self, stream: Box<dyn Stream>, peer: SocketAddr, listener: &str, local_ip: IpAddr) {
+        match self.converse(stream, peer, Viewpoint { listener, local_ip }).await {
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                tracing::warn!("closed the connection from {peer}: {error}");
+            }
+            _ => {}
+        }
+    }
+
     async fn converse(
         &self,
-        id: ConnectionId,
-        stream: TcpStream,
+        stream: Box<dyn Stream>,
         peer: SocketAddr,
-        listener: &str,
+        from: Viewpoint<'_>,
     ) -> io::Result<()> {
-        let from = Viewpoint { listener, local_ip: stream.local_addr()?.ip() };
         let mut frames = Framed::new(stream, Codec);
         loop {
-            let patience =
-                if self.registry.lock().broker_on(id).is_some() { BROKER_EXPIRY } else { IDLE_LIMIT };
-            let Some(command) = timeout(patience, frames.next()).await?.transpose()? else { return Ok(()) };
+            let Some(command) = timeout(IDLE_LIMIT, frames.next()).await?.transpose()? else { return Ok(()) };
             let envelope = command.header.envelope;
             if envelope.is_response() {
                 continue;
             }
-            if envelope.code != request::REPORT {
-                self.is_open.cancelled().await;
+            if matches!(envelope.code, request::LINK | request::CONSENSUS) {
+                let channel = Channel::accept(frames.into_inner(), &command.header).await?;
+                return match envelope.code {
+                    request::LINK => self.serve_link(channel, peer.ip(), from).await,
+                    _ => self.consensus.serve(channel).await,
+                };
             }
-            let reply = (self.answer(id, peer.ip(), from, &command))
-                .unwrap_or_else(|error| Command::response(response::SYSTEM_ERROR).remark(error));
+            self.is_open.cancelled().await;
+            let reply = match envelope.code {
+                request::CLUSTER_ORDER => self.take_order(&command, from).await,
+                _ => self.answer(from, &command).map_err(|error| error.to_string()),
+            };
+            let reply = reply.unwrap_or_else(|error| Command::response(response::SYSTEM_ERROR).remark(error));
             if !envelope.is_one_way() {
-                timeout(patience, frames.send(reply.answering(envelope))).await??;
+                timeout(IDLE_LIMIT, frames.send(reply.answering(envelope))).await??;
             }
         }
     }
 
-    fn answer(
-        &self,
-        id: ConnectionId,
-        peer: IpAddr,
-        from: Viewpoint<'_>,
-        command: &Command,
-    ) -> Result<Command, Box<dyn Error>> {
+    async fn take_order(&self, command: &Command, from: Viewpoint<'_>) -> Result<Command, String> {
+        let order = serde_json::from_slice(&command.body)
+            .map_err(|error| format!("the order cannot be read: {:.255}", error.to_string()))?;
+        Ok(Command::response(response::SUCCESS).json(&self.obey_from(order, from).await?))
+    }
+
+    fn answer(&self, from: Viewpoint<'_>, command: &Command) -> Result<Command, Box<dyn Error>> {
         let (header, success) = (&command.header, Command::response(response::SUCCESS));
+        if command.code() == request::CLUSTER_STATUS {
+            return Ok(success.json(&self.status_from(from)));
+        }
+        let (facts, registry) = (self.consensus.facts(), self.registry.lock());
+        let routes = Routes::new(&registry, &facts, Instant::now());
         Ok(match command.code() {
             request::ROUTE => {
                 let topic = header.text("topic")?;
                 let is_standard = header.envelope.version >= READS_STANDARD_JSON
                     || header.is_true("acceptStandardJsonOnly");
-                match self.registry.lock().route(topic, from) {
+                match routes.route(topic, from) {
                     Some(route) if is_standard => success.body(json::to_standard_vec(&route)),
                     Some(route) => success.body(json::to_vec(&route)),
                     None => Command::response(response::NO_TOPIC)
                         .remark(format_args!("no broker has the topic `{topic:.255}`")),
                 }
             }
-            request::CLUSTER_INFO => success.body(json::to_vec(&self.registry.lock().cluster_info(from))),
-            request::TOPIC_LIST => success.json(&TopicList { topic_list: self.registry.lock().topics() }),
+            request::CLUSTER_INFO => success.body(json::to_vec(&routes.cluster_info(from))),
+            request::TOPIC_LIST => success.json(&TopicList { topic_list: routes.topics() }),
             // A route goes when its brokers delete the topic, which tools ask of them first.
-            request::DELETE_ROUTE => {
-                match self.registry.lock().holder(header.text("topic")?, header.get("clusterName")) {
-                    Some(broker) => {
-                        return Err(
-                            format!("the broker `{broker}` still has the topic; delete it there").into()
-                        );
-                    }
-                    None => success,
+            request::DELETE_ROUTE => match routes.holder(header.text("topic")?, header.get("clusterName")) {
+                Some(broker) => {
+                    return Err(format!("the broker `{broker}` still has the topic; delete it there").into());
                 }
-            }
+                None => success,
+            },
             // Tools delete a topic's order setting along with it. We keep none, so it is gone.
             request::DELETE_SETTING => success,
-            request::REPORT => {
-                let report = codec::decode(&command.body)?;
-                let mut registry = self.registry.lock();
-                let is_new = registry.broker_on(id).is_none();
-                registry.report(id, peer, report)?;
-                if let Some(broker) = registry.broker_on(id).filter(|_| is_new) {
-                    tracing::info!("the broker `{broker}` has registered");
-                }
-                success
-            }
             code => Command::unsupported(code),
         })
     }

@@ -37,6 +37,27 @@ impl NodeFlags {
 }
 
 #[derive(Args)]
+pub struct PeerFlags {
+    /// Every nameserver of the group that elects masters, this one included [default: this one alone]
+    #[arg(long, value_name = "HOST:PORT,...", env = "APOGEE_PEERS")]
+    peers: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct NameserverFlags {
+    #[command(flatten)]
+    pub node: NodeFlags,
+    #[command(flatten)]
+    group: PeerFlags,
+}
+
+impl NameserverFlags {
+    pub fn given(&self) -> Given {
+        [self.node.given(), given([("peers", &self.group.peers)])].concat()
+    }
+}
+
+#[derive(Args)]
 pub struct BrokerFlags {
     #[command(flatten)]
     pub node: NodeFlags,
@@ -46,7 +67,7 @@ pub struct BrokerFlags {
     /// The nameservers to register with [default: 127.0.0.1:9876]
     #[arg(short, long, value_name = "HOST:PORT,...", env = "NAMESRV_ADDR")]
     nameserver: Vec<String>,
-    /// The broker's name [default: broker-a]
+    /// The broker's name. Brokers with the same one are replicas of one set [default: broker-a]
     #[arg(long, env = "APOGEE_NAME")]
     name: Option<String>,
     /// The cluster's name [default: DefaultCluster]
@@ -112,6 +133,30 @@ pub struct BrokerFlags {
     /// Whether a send that repeats a recent one is stored only once [default: false]
     #[arg(long, value_name = "true|false", env = "APOGEE_DEDUPLICATE_SENDS")]
     deduplicate_sends: Option<String>,
+    /// The rack or data centre that this broker is in
+    #[arg(long, env = "APOGEE_ZONE")]
+    zone: Option<String>,
+    /// The fewest copies that a send is acknowledged with [default: a majority of the set; 1 for a pair]
+    #[arg(long, value_name = "COUNT", env = "APOGEE_MIN_IN_SYNC")]
+    min_in_sync: Option<String>,
+    /// The fewest zones that those copies are in [default: 1]
+    #[arg(long, value_name = "COUNT", env = "APOGEE_MIN_ZONES")]
+    min_zones: Option<String>,
+    /// The zone that the set's master is kept in, when it can be
+    #[arg(long, value_name = "ZONE", env = "APOGEE_MASTER_ZONE")]
+    master_zone: Option<String>,
+    /// A slave that takes longer to confirm a write leaves the in-sync set [default: 1500ms]
+    #[arg(long, value_name = "DURATION", env = "APOGEE_MAX_SLAVE_LAG")]
+    max_slave_lag: Option<String>,
+    /// How much a slave that is behind may gain on the master each second [default: 100MiB]
+    #[arg(long, value_name = "SIZE", env = "APOGEE_CATCH_UP_RATE")]
+    catch_up_rate: Option<String>,
+    /// The whole log is checked for damage once in this time [default: 24h]
+    #[arg(long, value_name = "DURATION", env = "APOGEE_SCRUB_INTERVAL")]
+    scrub_interval: Option<String>,
+    /// A consumer that is this far behind the log's end is sent to a slave [default: 1GiB]
+    #[arg(long, value_name = "SIZE", env = "APOGEE_SLAVE_READ_LAG")]
+    slave_read_lag: Option<String>,
 }
 
 impl BrokerFlags {
@@ -141,6 +186,14 @@ impl BrokerFlags {
             ("max_dead_letters_per_group", self.max_dead_letters_per_group.as_slice()),
             ("sql_filters", self.sql_filters.as_slice()),
             ("deduplicate_sends", self.deduplicate_sends.as_slice()),
+            ("zone", self.zone.as_slice()),
+            ("min_in_sync", self.min_in_sync.as_slice()),
+            ("min_zones", self.min_zones.as_slice()),
+            ("master_zone", self.master_zone.as_slice()),
+            ("max_slave_lag", self.max_slave_lag.as_slice()),
+            ("catch_up_rate", self.catch_up_rate.as_slice()),
+            ("scrub_interval", self.scrub_interval.as_slice()),
+            ("slave_read_lag", self.slave_read_lag.as_slice()),
         ]);
         [self.node.given(), own].concat()
     }
@@ -153,11 +206,17 @@ pub struct ServeFlags {
     /// Where the nameserver listens; repeat it for more listeners [default: the broker's IP, port 9876]
     #[arg(long, value_name = "[NAME=]IP:PORT", env = "APOGEE_NAMESERVER_LISTEN")]
     nameserver_listen: Vec<String>,
+    #[command(flatten)]
+    group: PeerFlags,
 }
 
 impl ServeFlags {
     pub fn given(&self) -> Given {
-        [self.broker.given(), given([("nameserver_listen", &self.nameserver_listen)])].concat()
+        [
+            self.broker.given(),
+            given([("nameserver_listen", &self.nameserver_listen), ("peers", &self.group.peers)]),
+        ]
+        .concat()
     }
 }
 

@@ -9,7 +9,7 @@ mod settings;
 
 use anyhow::Result;
 pub use flags::DEFAULT_DATA_DIR;
-use flags::{BrokerFlags, NodeFlags, ServeFlags};
+use flags::{BrokerFlags, NameserverFlags, ServeFlags};
 use settings::Settings;
 
 use crate::output::Output;
@@ -21,8 +21,8 @@ const MAX_BLOCKING_THREADS: usize = 16;
 pub enum Command {
     /// Run a nameserver and a broker in one process
     Serve(Box<ServeFlags>),
-    /// Run a nameserver, which tells clients where the brokers are
-    Nameserver(NodeFlags),
+    /// Run a nameserver, which tells clients where the brokers are, and elects their masters
+    Nameserver(NameserverFlags),
     /// Run a broker, which stores and delivers messages
     Broker(Box<BrokerFlags>),
 }
@@ -38,7 +38,7 @@ pub fn run(command: Command, output: Output) -> Result<()> {
     start_logging();
     let (role, file, flags) = match &command {
         Command::Serve(flags) => (Role::Both, &flags.broker.node.config, flags.given()),
-        Command::Nameserver(flags) => (Role::Nameserver, &flags.config, flags.given()),
+        Command::Nameserver(flags) => (Role::Nameserver, &flags.node.config, flags.given()),
         Command::Broker(flags) => (Role::Broker, &flags.node.config, flags.given()),
     };
     let mut settings = Settings::default();
@@ -49,6 +49,10 @@ pub fn run(command: Command, output: Output) -> Result<()> {
         let flag = key.replace('_', "-");
         settings.set(key, &value).map_err(|error| anyhow::anyhow!("--{flag}: {error}"))?;
     }
+    anyhow::ensure!(
+        settings.replication.policy.min_zones == 1 || settings.replication.zone.is_some(),
+        "`min_zones` needs each broker of the set to say its --zone"
+    );
     raise_descriptor_limit();
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .max_blocking_threads(MAX_BLOCKING_THREADS)
@@ -62,11 +66,14 @@ pub fn run(command: Command, output: Output) -> Result<()> {
 }
 
 fn start_logging() {
-    tracing_subscriber::fmt()
+    use tracing_subscriber::prelude::*;
+    let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_target(false)
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    // openraft logs each call to a peer that is down. What an operator needs of it, we log once.
+    let ours = tracing_subscriber::filter::Targets::new().with_target("apogee", tracing::Level::INFO);
+    tracing_subscriber::registry().with(lines).with(ours).init();
 }
 
 /// The usual soft limit of 1,024 is far below the connections that a broker takes.

@@ -2,22 +2,34 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use apogee_broker::{Broker, Catalog};
+use apogee_broker::{Recovered, Replica, Setup};
 use apogee_gateway::classic;
-use apogee_nameserver::Nameserver;
+use apogee_nameserver::{Config, Directory, Nameserver};
+use apogee_store::Flush;
 use apogee_store::disk::OsDisk;
-use apogee_store::{Background, Flush, Store};
+use futures_util::FutureExt;
 use serde::Serialize;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use super::listen::{self, BrokerListener, Listener};
 use super::settings::Settings;
 use super::{DEFAULT_DATA_DIR, Role};
 use crate::output::Output;
+
+/// Within the data directory, so that a broker can share that.
+const NAMESERVER_FOLDER: &str = "nameserver";
+/// A broker says that it is ready once it has its role, or after this long, since nodes start in any order.
+const SETTLE_LIMIT: Duration = Duration::from_secs(2);
+/// Classic clients ask for their routes every 30 seconds.
+const RELAY_LIMIT: Duration = Duration::from_secs(35);
+const CONTROLLER_RETRY: Duration = Duration::from_secs(5);
 
 #[derive(Serialize)]
 struct Ready {
@@ -27,8 +39,17 @@ struct Ready {
     broker: Vec<String>,
 }
 
+struct Signals([Signal; 2]);
+
+impl Signals {
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    }
+}
+
 pub async fn run(role: Role, settings: Settings, output: Output) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
     let data_dir = settings.data_dir.as_deref().unwrap_or(Path::new(DEFAULT_DATA_DIR));
     let has_broker = role != Role::Nameserver;
     let disk = has_broker.then(|| OsDisk::create(data_dir)).transpose()?;
@@ -38,83 +59,126 @@ pub async fn run(role: Role, settings: Settings, output: Output) -> Result<()> {
     let (ready, greeting) = describe(&settings, data_dir, &nameserver_listeners, &broker_listeners);
     let nameservers = listen::nameservers(&settings, &nameserver_listeners);
 
-    let stop = CancellationToken::new();
-    let (nameserver, mut listening) = (Arc::new(Nameserver::default()), JoinSet::new());
-    for Listener { name, socket, .. } in nameserver_listeners {
-        listening.spawn(nameserver.clone().serve(socket, name, stop.clone()));
-    }
-    let mut broker = None;
+    // Each part runs until `stop`, and one that ends by itself ends them all.
+    let (stop, mut parts) = (CancellationToken::new(), JoinSet::new());
+    let nameserver = start_nameserver(role, &settings, data_dir, nameserver_listeners, &mut parts, &stop)?;
+    let (mut replica, users) = (None, TaskTracker::new());
     if let Some(disk) = disk {
-        let started = broker.insert(RunningBroker::start(disk, &settings, &stop)?);
-        started.serve(broker_listeners, nameservers, &mut listening, &stop).await;
+        let (opened, recovered) = open_replica(role, &settings, disk, &broker_listeners, nameservers).await?;
+        parts.spawn(run_broker(opened.clone(), recovered, broker_listeners, users.clone(), stop.clone()));
+        stop.run_until_cancelled(replica.insert(opened).settled(SETTLE_LIMIT)).await;
     } else {
-        tokio::time::sleep(Nameserver::WARM_UP).await;
+        sleep(Nameserver::WARM_UP).await;
     }
-    nameserver.open_to_clients();
-    // A server goes on whether or not anyone reads its output.
-    let _ = output.print(&ready, || greeting);
+    nameserver.iter().for_each(|nameserver| nameserver.open_to_clients());
+    if !stop.is_cancelled() {
+        // A server goes on whether or not anyone reads its output.
+        let _ = output.print(&ready, || greeting);
+    }
 
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-        () = stop.cancelled() => {}
-    }
-    tracing::info!("stopping");
-    // Out of the routes first, so that clients that lose their connection look elsewhere.
-    broker.iter_mut().for_each(|broker| broker.tasks.abort_all());
+    stop.run_until_cancelled(async {
+        signals.next().await;
+        tracing::info!("stopping");
+        tokio::select! { () = make_way(replica.as_deref(), &users) => {}, () = signals.next() => {} }
+    })
+    .await;
     stop.cancel();
-    listening.join_all().await;
-    broker.map_or(Ok(()), RunningBroker::stop)
+    parts.join_all().await.into_iter().collect()
 }
 
-struct RunningBroker {
-    broker: Arc<Broker>,
-    store: Background<Catalog>,
-    tasks: JoinSet<()>,
-}
-
-impl RunningBroker {
-    /// If the store's writer ever fails, it cancels `stop`.
-    fn start(disk: OsDisk, settings: &Settings, stop: &CancellationToken) -> Result<Self> {
-        if settings.store.flush == Flush::Async {
-            tracing::warn!("flush is async: a power cut can lose messages that were acknowledged");
-        }
-        let opened = Store::open(Arc::new(disk), settings.store.clone())?;
-        let broker = Broker::new(settings.broker.clone(), opened.store.clone());
-        Ok(Self {
-            broker,
-            store: Background::start(opened, stop.clone().drop_guard())?,
-            tasks: JoinSet::new(),
-        })
+fn start_nameserver(
+    role: Role,
+    settings: &Settings,
+    data_dir: &Path,
+    listeners: Vec<Listener>,
+    parts: &mut JoinSet<Result<()>>,
+    stop: &CancellationToken,
+) -> Result<Option<Arc<Nameserver>>> {
+    let Some(first) = listeners.first() else { return Ok(None) };
+    let stable = Box::new(Directory::create(&data_dir.join(NAMESERVER_FOLDER))?);
+    let nameserver = Nameserver::new(Config {
+        stable,
+        address: first.address.to_string(),
+        peers: settings.peers.clone(),
+    })?;
+    for Listener { name, socket, .. } in listeners {
+        let serving = nameserver.clone().serve(socket, name, stop.clone());
+        parts.spawn(serving.map(Ok));
     }
-
-    /// Returns once the nameservers that are up route to it.
-    async fn serve(
-        &mut self,
-        listeners: Vec<BrokerListener>,
-        nameservers: Vec<String>,
-        listening: &mut JoinSet<()>,
-        stop: &CancellationToken,
-    ) {
-        let broker = self.broker.clone();
-        for nameserver in nameservers {
-            let addresses =
-                listeners.iter().map(|listener| (listener.main.name.clone(), listener.advertised.clone()));
-            self.tasks.spawn(broker.link(nameserver, addresses.collect()));
-        }
-        for BrokerListener { main, vip, store_host, .. } in listeners {
-            for socket in [main.socket].into_iter().chain(vip) {
-                listening.spawn(classic::serve(broker.clone(), socket, store_host, stop.clone()));
+    let (controller, stop) = (nameserver.clone(), stop.clone());
+    parts.spawn(async move {
+        let _ends_all = stop.clone().drop_guard();
+        let mut last_failure = None;
+        while let Some(error) = stop.run_until_cancelled(controller.run()).await {
+            if role == Role::Nameserver {
+                return Err(error.into());
             }
+            // Its broker can do without, and a full disk must not stop that.
+            if last_failure.replace(error.to_string()) != last_failure {
+                tracing::error!("this nameserver takes no part in failover for now: {error}");
+            }
+            stop.run_until_cancelled(sleep(CONTROLLER_RETRY)).await;
         }
-        self.tasks.spawn(async move { broker.run_timers().await });
-        // Each link logs why it failed, and keeps trying.
-        let _ = self.broker.publish_routes().await;
-    }
+        Ok(())
+    });
+    Ok(Some(nameserver))
+}
 
-    fn stop(self) -> Result<()> {
-        self.broker.log_noted_offsets();
-        self.store.stop().context("the commitlog was not closed; all that was acknowledged is on disk")
+async fn open_replica(
+    role: Role,
+    settings: &Settings,
+    disk: OsDisk,
+    listeners: &[BrokerListener],
+    nameservers: Vec<String>,
+) -> Result<(Arc<Replica>, Recovered)> {
+    if settings.store.flush == Flush::Async {
+        tracing::warn!("flush is async: a power cut can lose messages that were acknowledged");
+    }
+    let setup = Setup {
+        disk: Arc::new(disk),
+        store: settings.store.clone(),
+        workers: apogee_broker::threads(),
+        broker: settings.broker.clone(),
+        replication: settings.replication.clone(),
+        addresses: listeners
+            .iter()
+            .map(|listener| (listener.main.name.clone(), listener.advertised.clone()))
+            .collect(),
+        nameservers,
+        is_lone: role == Role::Both,
+    };
+    Ok(Replica::open(setup).await?)
+}
+
+async fn run_broker(
+    replica: Arc<Replica>,
+    recovered: Recovered,
+    listeners: Vec<BrokerListener>,
+    users: TaskTracker,
+    stop: CancellationToken,
+) -> Result<()> {
+    let mut listening = JoinSet::new();
+    for BrokerListener { main, vip, store_host, .. } in listeners {
+        for socket in [main.socket].into_iter().chain(vip) {
+            listening.spawn(classic::serve(replica.clone(), socket, store_host, users.clone(), stop.clone()));
+        }
+    }
+    let quiet = async { drop(listening.join_all().await) };
+    replica
+        .run(recovered, stop, quiet)
+        .await
+        .context("the broker has stopped; all that it acknowledged is on disk")
+}
+
+/// Hands over if it is the master, and then stays for the clients that do not know yet.
+async fn make_way(replica: Option<&Replica>, users: &TaskTracker) {
+    let Some(replica) = replica else { return };
+    users.close();
+    if replica.leave().await && !users.is_empty() {
+        tracing::info!(
+            "passing requests on to the master for up to {RELAY_LIMIT:?}; a second signal ends that"
+        );
+        let _ = timeout(RELAY_LIMIT, users.wait()).await;
     }
 }
 
@@ -137,7 +201,10 @@ fn describe(
         let details = [vip, advertised].map(Option::unwrap_or_default).concat();
         lines.push(format!("  broker      {}{details}, {name} of {cluster}", main.address));
     }
-    let first_nameserver = listen::nameservers(settings, nameserver).swap_remove(0);
+    let first_nameserver = match settings.peers.is_empty() {
+        true => listen::nameservers(settings, nameserver).swap_remove(0),
+        false => settings.peers.join(","),
+    };
     let at =
         if first_nameserver == "127.0.0.1:9876" { String::new() } else { format!(" -n {first_nameserver}") };
     if broker.is_empty() {

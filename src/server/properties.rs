@@ -5,7 +5,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::settings::{self, KEYS, Settings};
 
 /// RocketMQ's names for settings that mean the same here.
-const SAME: [(&str, &str); 14] = [
+const SAME: [(&str, &str); 15] = [
     ("brokerName", "name"),
     ("brokerClusterName", "cluster"),
     ("namesrvAddr", "nameserver"),
@@ -20,6 +20,7 @@ const SAME: [(&str, &str); 14] = [
     ("transactionCheckMax", "transaction_max_checks"),
     ("enablePropertyFilter", "sql_filters"),
     ("deduplicateSends", "deduplicate_sends"),
+    ("minInSyncReplicas", "min_in_sync"),
 ];
 
 /// Its names for durations, each a bare number of some unit.
@@ -28,6 +29,45 @@ const COUNTED: [(&str, &str, &str); 4] = [
     ("timerMaxDelaySec", "max_delay", "s"),
     ("transactionTimeOut", "transaction_timeout", "ms"),
     ("transactionCheckInterval", "transaction_check_interval", "ms"),
+];
+
+/// Its keys for replication, each with what takes its place.
+const REPLACED: [(&[&str], &str); 5] = [
+    (
+        &[
+            "brokerRole",
+            "brokerId",
+            "enableSlaveActingMaster",
+            "enableDLegerCommitLog",
+            "dLegerGroup",
+            "dLegerPeers",
+            "dLegerSelfId",
+        ],
+        "brokers with one brokerName that are run by `apogee broker` are a set, and the nameservers elect its master",
+    ),
+    (
+        &[
+            "enableControllerMode",
+            "enableControllerInNamesrv",
+            "controllerAddr",
+            "controllerDLegerGroup",
+            "controllerDLegerPeers",
+            "controllerDLegerSelfId",
+        ],
+        "the controller is part of the nameservers, and always on; start three of them with the same --peers",
+    ),
+    (
+        &["allAckInSyncStateSet", "inSyncReplicas", "totalReplicas", "enableAutoInSyncReplicas"],
+        "a send is acknowledged once every in-sync replica has it, and `min_in_sync` is the fewest that may be",
+    ),
+    (
+        &["enableElectUncleanMaster"],
+        "only an operator elects a replica that is not in sync, with `apogee cluster elect`",
+    ),
+    (
+        &["haListenPort", "haMasterAddress", "brokerIP2"],
+        "replicas reach each other at the address that clients use",
+    ),
 ];
 
 enum Outcome {
@@ -106,10 +146,12 @@ fn apply(key: &str, value: &str, settings: &mut Settings) -> Result<Outcome> {
             ));
         }
         "flushdisktype" => {}
-        "brokerrole" if !value.eq_ignore_ascii_case("ASYNC_MASTER") => {
-            return Ok(Outcome::Ignored(
-                "this version does not replicate, and every broker is a lone master",
-            ));
+        "slavereadenable" if !settings::boolean(value)? => settings.broker.slave_read_lag = u64::MAX,
+        "slavereadenable" => {}
+        _ if let Some((_, why)) =
+            REPLACED.iter().find(|(keys, _)| keys.iter().any(|theirs| theirs.eq_ignore_ascii_case(&key))) =>
+        {
+            return Ok(Outcome::Ignored(why));
         }
         "aclenable" | "authenticationenabled" | "authorizationenabled" if settings::boolean(value)? => {
             return Ok(Outcome::Ignored(
@@ -147,8 +189,26 @@ mod tests {
             (settings.store.retention, settings.store.flush),
             (Duration::from_secs(48 * 3600), Flush::BeforeAck)
         );
-        assert!(notices[0].starts_with("line 7: flushDiskType=ASYNC_FLUSH is ignored"), "{notices:?}");
-        assert_eq!(notices[1..], ["Apogee has no use for these keys: brokerId, deleteWhen"]);
+        assert!(
+            notices[0].starts_with("line 4: brokerId=0 is ignored: brokers with one brokerName"),
+            "{notices:?}"
+        );
+        assert!(notices[1].starts_with("line 7: flushDiskType=ASYNC_FLUSH is ignored"), "{notices:?}");
+        assert_eq!(notices[2..], ["Apogee has no use for these keys: deleteWhen"]);
+    }
+
+    #[test]
+    fn each_key_for_replication_is_honoured_or_explained() {
+        let text = "brokerRole=SLAVE\nenableControllerMode=true\ncontrollerAddr=a:9877\nallAckInSyncStateSet=false\n\
+                    minInSyncReplicas=2\nslaveReadEnable=false\n";
+        let mut settings = Settings::default();
+        let notices = load(text, &mut settings).unwrap();
+        assert_eq!(
+            (settings.replication.policy.min_in_sync, settings.broker.slave_read_lag),
+            (Some(2), u64::MAX)
+        );
+        assert_eq!(notices.len(), 4, "{notices:?}");
+        assert!(notices[2].ends_with("start three of them with the same --peers"), "{notices:?}");
     }
 
     #[test]

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use apogee_broker::Config;
-use apogee_common::cluster::DEFAULT_LISTENER;
+use apogee_broker::{Config, Replication};
+use apogee_common::cluster::{DEFAULT_LISTENER, Set};
 use apogee_common::names;
 use apogee_store::{Flush, Options};
 use bytesize::ByteSize;
@@ -19,8 +19,9 @@ const SECOND: Duration = Duration::from_secs(1);
 /// A century, so that no time that a setting is added to can overflow.
 const MAX_DURATION: Duration = Duration::from_hours(36_525 * 24);
 const MAX_DELAY_LEVELS: usize = 1024;
+const MAX_REPLICAS: u64 = Set::MAX_MEMBERS as u64;
 
-pub const KEYS: [&str; 27] = [
+pub const KEYS: [&str; 36] = [
     "data_dir",
     "listen",
     "nameserver_listen",
@@ -48,6 +49,15 @@ pub const KEYS: [&str; 27] = [
     "max_dead_letters_per_group",
     "sql_filters",
     "deduplicate_sends",
+    "peers",
+    "zone",
+    "min_in_sync",
+    "min_zones",
+    "master_zone",
+    "max_slave_lag",
+    "catch_up_rate",
+    "scrub_interval",
+    "slave_read_lag",
 ];
 
 /// A host as clients should dial it. With no port, the listener's own is meant.
@@ -68,7 +78,9 @@ pub struct Settings {
     pub listen_ip: Option<IpAddr>,
     pub listen_port: Option<u16>,
     pub nameservers: Vec<String>,
+    pub peers: Vec<String>,
     pub broker: Config,
+    pub replication: Replication,
     pub store: Options,
 }
 
@@ -80,7 +92,7 @@ impl Settings {
             "listen" => self.listen = by_listener(value, listen_address)?,
             "nameserver_listen" => self.nameserver_listen = by_listener(value, listen_address)?,
             "advertise" => self.advertise = by_listener(value, advertised)?,
-            "nameserver" => self.nameservers = list(value).map(nameserver).collect::<Result<_>>()?,
+            "nameserver" => self.nameservers = nameservers(value)?,
             "name" => self.broker.name = names::check_node("broker", value).map(|()| value.into())?,
             "cluster" => self.broker.cluster = names::check_node("cluster", value).map(|()| value.into())?,
             "flush" => {
@@ -121,6 +133,19 @@ impl Settings {
             }
             "sql_filters" => self.broker.sql_filters = boolean(value)?,
             "deduplicate_sends" => self.broker.deduplicate_sends = boolean(value)?,
+            "peers" => self.peers = nameservers(value)?,
+            "zone" => self.replication.zone = Some(zone(value)?),
+            "min_in_sync" => {
+                self.replication.policy.min_in_sync = Some(number(value, 1..=MAX_REPLICAS)? as u32)
+            }
+            "min_zones" => self.replication.policy.min_zones = number(value, 1..=MAX_REPLICAS)? as u32,
+            "master_zone" => self.replication.policy.master_zone = Some(zone(value)?),
+            "max_slave_lag" => {
+                self.replication.max_slave_lag = duration(value, 500 * MILLISECOND..=60 * SECOND)?
+            }
+            "catch_up_rate" => self.replication.catch_up_rate = size(value, MIB / 16..=u64::MAX)?,
+            "scrub_interval" => self.replication.scrub_interval = duration(value, SECOND..=MAX_DURATION)?,
+            "slave_read_lag" => self.broker.slave_read_lag = size(value, 0..=u64::MAX)?,
             _ => bail!("there is no such setting; those there are: {}", KEYS.join(", ")),
         }
         Ok(())
@@ -161,9 +186,22 @@ fn advertised(value: &str) -> Result<Advertised> {
     Ok(Advertised { host: host.into(), port: port.map(self::port).transpose()? })
 }
 
-fn nameserver(value: &str) -> Result<String> {
-    ensure!(advertised(value)?.port.is_some(), "{value:?} has no port; a nameserver's is usually 9876");
-    Ok(value.into())
+fn nameservers(value: &str) -> Result<Vec<String>> {
+    let mut addresses = Vec::new();
+    for address in list(value) {
+        ensure!(
+            advertised(address)?.port.is_some(),
+            "{address:?} has no port; a nameserver's is usually 9876"
+        );
+        if !addresses.contains(&address.to_owned()) {
+            addresses.push(address.to_owned());
+        }
+    }
+    Ok(addresses)
+}
+
+fn zone(value: &str) -> Result<String> {
+    Ok(names::check_node("zone", value).map(|()| value.into())?)
 }
 
 pub fn port(value: &str) -> Result<u16> {

@@ -24,7 +24,7 @@ pub struct Background<S> {
 impl<S: State> Background<S> {
     /// `on_exit` is dropped when the writer ends, which it does by itself only if an fsync fails.
     pub fn start(opened: Opened<S>, on_exit: impl Send + 'static) -> std::io::Result<Self> {
-        let Opened { store, writer, maintenance } = opened;
+        let Opened { store, writer, maintenance, .. } = opened;
         let (for_writer, for_maintenance) = (store.clone(), store.clone());
         let writer = thread::Builder::new().name("log-writer".into()).spawn(move || {
             let _on_exit = on_exit;
@@ -41,6 +41,8 @@ impl<S: State> Background<S> {
     /// Commits all that is sequenced, and closes the log.
     pub fn stop(self) -> Result<(), WriteError> {
         self.store.core.lock().stopped.get_or_insert(WriteError::Closed);
+        // A mending that has begun must not outlast the store, whose files may be cut next.
+        drop(self.store.segments.writing.lock());
         self.store.wake_writer.notify_all();
         self.store.wake_maintenance.notify_all();
         let closed = self.writer.join().expect("the writer does not panic");

@@ -1,7 +1,7 @@
 //! A checkpoint is the ledger as of the start of a segment. Recovery loads one, and replays from there.
 //!
 //! There are two files, written in turn, so a crash spoils at most one. A checkpoint is written only once
-//! its segment's first frame is durable. One that cannot be read, for any reason, is simply not used.
+//! its segment's first frame is durable and committed. One that cannot be read, for any reason, is simply not used.
 
 use std::io;
 
@@ -12,7 +12,7 @@ use crate::format::{seal, unseal};
 use crate::ledger::{Ledger, Log};
 use crate::{State, layout};
 
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 
 pub(crate) fn encode<S: State>(ledger: &Ledger<S>) -> Vec<u8> {
     seal(VERSION, codec::encode(&(ledger.log_id, &ledger.log, ledger.state.snapshot())))

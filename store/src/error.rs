@@ -38,6 +38,8 @@ pub enum Error {
     /// Only with [`Reach::Memory`](crate::Reach::Memory): ask again, where waiting does no harm.
     #[error("the data is not in memory")]
     NotInMemory,
+    #[error("the frames that another replica sent for position {position} are refused: {reason}")]
+    BadCopy { position: LogPosition, reason: &'static str },
     #[error(transparent)]
     Write(#[from] WriteError),
 }
@@ -54,4 +56,12 @@ pub enum WriteError {
     Failed(String),
     #[error("the broker is shutting down")]
     Closed,
+    #[error("this broker is no longer the master of its set; ask a nameserver for the route")]
+    NotMaster,
+    #[error(
+        "too few replicas of this broker set are in sync to acknowledge anything; see `apogee cluster status`"
+    )]
+    TooFewReplicas,
+    #[error("this broker set is being removed from the cluster")]
+    Retiring,
 }

@@ -8,13 +8,15 @@ use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use apogee_common::cluster::level;
 use apogee_common::{LogPosition, QueueKey, QueueOffset, Timestamp, codec};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::format::{Control, FEATURE_LEVEL, Fate, Hold, Place, Purpose, Rank, Record, Shelf, Ticket, kind};
+use crate::format::{Control, Fate, Hold, Place, Purpose, Rank, Record, Shelf, Ticket, flag, kind};
 use crate::index::{OpenIndex, SpanRow};
 use crate::queues::Queues;
+use crate::scan::Frame;
 use crate::shelves::Shelves;
 use crate::{Bounds, Digest, Error, Stock, checkpoint};
 
@@ -41,7 +43,8 @@ pub(crate) struct Segment {
 /// The store's own part of a checkpoint.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Log {
-    pub epoch: u64,
+    /// Each epoch that has retained frames, with the position of its first.
+    pub epochs: Vec<(u64, LogPosition)>,
     pub feature_level: u32,
     /// Where the retained log begins.
     pub start: LogPosition,
@@ -93,7 +96,7 @@ impl<R: DeserializeOwned> Change<R> {
             unknown => return Err(newer(format!("a record of the unknown kind {unknown}"))),
         };
         match change.map_err(|error| newer(format!("an unknown record ({error})")))? {
-            Self::Control(Control::Epoch { feature_level, .. }) if feature_level > FEATURE_LEVEL => {
+            Self::Control(Control::Epoch { feature_level, .. }) if feature_level > level::supported() => {
                 Err(newer(format!("feature level {feature_level}")))
             }
             change => Ok(Some(change)),
@@ -102,8 +105,19 @@ impl<R: DeserializeOwned> Change<R> {
 }
 
 impl<S: State> Ledger<S> {
-    /// Applies a record that recovery read. `keys` is a buffer to reuse.
-    pub fn replay(&mut self, record: &Record<'_>, keys: &mut Vec<u32>) -> Result<(), Error> {
+    /// Applies a frame that recovery read, or that the master sent. The next begins at `next`. `keys` is a buffer to reuse.
+    pub fn replay(&mut self, frame: &Frame<'_>, next: LogPosition, keys: &mut Vec<u32>) -> Result<(), Error> {
+        if self.log.epochs.last().is_none_or(|(last, _)| *last < frame.header.epoch) {
+            self.log.epochs.push((frame.header.epoch, frame.position));
+        }
+        frame.records().try_for_each(|record| self.replay_record(&record, keys))?;
+        if frame.header.has(flag::LAST) {
+            self.roll(frame.end(), next);
+        }
+        Ok(())
+    }
+
+    fn replay_record(&mut self, record: &Record<'_>, keys: &mut Vec<u32>) -> Result<(), Error> {
         match (Change::decode(record)?, record.place()) {
             (Some(Change::Control(control)), _) => self.apply(control),
             (Some(Change::State(change)), _) => self.state.apply(change),
@@ -164,9 +178,7 @@ impl<S: State> Ledger<S> {
     pub fn apply(&mut self, control: Control) {
         let log = &mut self.log;
         match control {
-            Control::Epoch { epoch, feature_level } => {
-                (log.epoch, log.feature_level) = (epoch, feature_level)
-            }
+            Control::Epoch { feature_level, .. } => log.feature_level = feature_level,
             Control::Queues(queues) => {
                 for (queue, bounds) in queues {
                     log.queues.restate(queue, bounds);
@@ -177,7 +189,10 @@ impl<S: State> Ledger<S> {
                 starts.into_iter().for_each(|(queue, first)| log.queues.start_at(queue, first));
             }
             Control::Trim { before } => {
-                log.start = before;
+                // A copy that began in the middle of the log meets trims of what it never had.
+                log.start = log.start.max(before);
+                log.epochs
+                    .drain(..log.epochs.partition_point(|(_, start)| *start <= before).saturating_sub(1));
                 log.closed.retain(|segment| segment.base >= before);
                 log.queues.trim(before);
             }
@@ -203,6 +218,11 @@ impl<S: State> Ledger<S> {
     /// The index of the segment at `base`, unless it is only on disk.
     pub fn index_in_memory(&self, base: LogPosition) -> Option<&OpenIndex> {
         self.indexes_in_memory().find(|(found, _)| *found == base).map(|(_, index)| index)
+    }
+
+    /// Whether the segment at `base` is retained, and its index is on disk.
+    pub fn is_sealed(&self, base: LogPosition) -> bool {
+        base >= self.log.start && self.index_in_memory(base).is_none()
     }
 
     /// With their segments' bases, oldest first.
@@ -243,6 +263,21 @@ impl<S: State> Ledger<S> {
 }
 
 impl Log {
+    pub fn epoch(&self) -> u64 {
+        self.epoch_at(LogPosition(u64::MAX))
+    }
+
+    pub fn epoch_at(&self, position: LogPosition) -> u64 {
+        self.epochs.iter().rfind(|(_, start)| *start <= position).map_or(0, |(epoch, _)| *epoch)
+    }
+
+    /// The retained segment that has this position.
+    pub fn segment_with(&self, position: LogPosition) -> Option<Segment> {
+        self.segments(&(LogPosition(0)..=position))
+            .next_back()
+            .filter(|found| position - found.base < found.bytes)
+    }
+
     /// The retained segments whose bases are in `range`, the open one included.
     pub fn segments(
         &self,

@@ -37,10 +37,10 @@ impl<S: State> Store<S> {
         reach: Reach,
         visit: impl FnOnce(LogPosition, Record<'_>) -> Option<T>,
     ) -> Result<Option<T>, Error> {
-        let segment = self.core.lock().ledger.log.segments(&(LogPosition(0)..=position)).next_back();
-        let holds =
-            |segment: &Segment| position - segment.base < segment.bytes && position < self.commit_point();
-        let Some(Segment { base, .. }) = segment.filter(holds) else { return Ok(None) };
+        let segment = self.core.lock().ledger.log.segment_with(position);
+        let Some(Segment { base, .. }) = segment.filter(|_| position < self.commit_point()) else {
+            return Ok(None);
+        };
         let (mut visit, mut found) = (Some(visit), None);
         let result = self.span_at(base, (position - base) as u32, reach).and_then(|span| {
             self.fetch(base, span.as_slice(), reach, |record| {

@@ -25,15 +25,14 @@ pub struct Maintenance<S> {
 }
 
 impl<S: State> Maintenance<S> {
-    pub(crate) fn new(store: Arc<Store<S>>, checkpoints: Checkpoints, files: &[LogPosition]) -> Self {
+    pub(crate) fn new(store: Arc<Store<S>>, checkpoints: Checkpoints) -> Self {
         let core = store.core.lock();
-        let retention = Retention::new(files, core.ledger.log.start, core.end);
         let unchecked = core.ledger.log.closed.iter().map(|segment| segment.base).collect();
         drop(core);
         Self {
             store,
             checkpoints,
-            retention,
+            retention: Retention::default(),
             unchecked,
             witnessed: LogPosition(0),
             activity: Default::default(),
@@ -61,8 +60,12 @@ impl<S: State> Maintenance<S> {
     fn seal(&mut self) -> Result<bool, Error> {
         let (store, disk) = (&self.store, &*self.store.disk);
         let core = store.core.lock();
-        let Some(unsealed) =
-            core.ledger.unsealed.front().filter(|next| next.next_base < core.synced_to).cloned()
+        let Some(unsealed) = core
+            .ledger
+            .unsealed
+            .front()
+            .filter(|next| next.next_base < core.synced_to.min(store.commit_point()))
+            .cloned()
         else {
             return Ok(false);
         };
@@ -91,8 +94,7 @@ impl<S: State> Maintenance<S> {
         core.waiters.sweep();
         let (end, open_bytes) = (core.end, core.end - core.ledger.log.open_base);
         let unchecked = self.unchecked.pop();
-        let is_sealed = |base| base >= core.ledger.log.start && core.ledger.index_in_memory(base).is_none();
-        let to_check = unchecked.filter(|base| is_sealed(*base));
+        let to_check = unchecked.filter(|base| core.ledger.is_sealed(*base));
         drop(core);
         self.witness()?;
         let (store, disk) = (&self.store, &*self.store.disk);

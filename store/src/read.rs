@@ -334,6 +334,7 @@ impl<S: State> Store<S> {
     }
 
     pub(crate) fn damaged(&self, base: LogPosition, position: LogPosition, reason: &str) -> Error {
+        *self.suspect.lock() = Some(base);
         Error::Damaged(layout::damage(&*self.disk, base, position, reason))
     }
 }

@@ -6,17 +6,18 @@
 use std::io;
 use std::sync::Arc;
 
+use apogee_common::cluster::level;
 use apogee_common::{LogPosition, Timestamp};
 
 use crate::aligned::BLOCK;
 use crate::checkpoint::Checkpoints;
 use crate::disk::{Access, Disk};
-use crate::format::{Control, FEATURE_LEVEL, FORMAT_VERSION, FrameHeader, flag};
+use crate::format::{FORMAT_VERSION, FrameHeader, flag};
 use crate::index::SealedIndex;
 use crate::ledger::Ledger;
 use crate::scan::{Piece, Scanner};
 use crate::witness::Witness;
-use crate::{Error, Maintenance, Options, State, Store, Writer, layout};
+use crate::{ALONE, Error, Maintenance, Options, State, Store, Writer, layout};
 
 /// The most that is kept of a torn tail: about one frame. Past it, a recycled file holds only its earlier life.
 const MAX_SET_ASIDE_BYTES: u64 = 16 << 20;
@@ -67,25 +68,57 @@ pub struct Opened<S> {
     pub store: Arc<Store<S>>,
     pub writer: Writer<S>,
     pub maintenance: Maintenance<S>,
+    /// Whether frames after its last may have been acknowledged and lost.
+    pub is_at_risk: bool,
+}
+
+/// What a replica knows of its log that the files do not say.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Origin {
+    /// Where this copy of it began.
+    pub start: LogPosition,
+    /// Whether another replica may have written some of it.
+    pub is_shared: bool,
 }
 
 /// Where replay ended.
 #[derive(Default)]
-struct End {
-    position: LogPosition,
+pub(crate) struct End {
+    pub position: LogPosition,
+    /// The most that the log itself says is committed.
+    pub commit: LogPosition,
+    pub link: Option<u32>,
     previous_crc: u32,
     at_risk: bool,
 }
 
 impl<S: State> Store<S> {
-    /// Recovers the store, or creates it, and commits a new epoch.
+    /// Recovers the store of a lone broker, or creates it, and commits a new epoch.
     pub fn open(disk: Arc<dyn Disk>, options: Options) -> Result<Opened<S>, Error> {
+        let mut opened = match Self::recover(disk.clone(), options.clone(), Origin::default())? {
+            Some(opened) => opened,
+            None => Self::create(disk, options, fastrand::u64(..))?,
+        };
+        let (epoch, past) = opened.next_lone_epoch();
+        opened.store.lead(epoch, past);
+        opened.store.set_replicated(ALONE);
+        opened.writer.flush()?;
+        opened.writer.sync()?;
+        opened.maintenance.witness()?;
+        Ok(opened)
+    }
+
+    /// Recovers the store as a slave, and adds nothing to it. `None` if there is no log.
+    pub fn recover(
+        disk: Arc<dyn Disk>,
+        options: Options,
+        origin: Origin,
+    ) -> Result<Option<Opened<S>>, Error> {
         let mut evidence = Evidence::<S>::gather(&*disk)?;
         if evidence.files.is_empty() && evidence.log_id.is_none() {
-            create_log(&*disk)?;
-            evidence = Evidence::gather(&*disk)?;
+            return Ok(None);
         }
-        let (ledger, end) = replay(&*disk, &mut evidence)?;
+        let (ledger, end) = replay(&*disk, &mut evidence, origin)?;
 
         // Recovery has to work on a full disk too.
         disk.remove(layout::RESERVE)?;
@@ -93,38 +126,59 @@ impl<S: State> Store<S> {
         let base = ledger.log.open_base;
         let partial_block =
             if evidence.files.contains(&base) { cut_tail(&*disk, base, end.position)? } else { Vec::new() };
+        Opened::new(Self::new(disk, options, ledger, &end), &end, partial_block, evidence.checkpoints)
+            .map(Some)
+    }
 
-        let store = Arc::new(Self::new(disk, options, ledger, end.position));
-        let mut writer = Writer::new(store.clone(), partial_block, end.previous_crc);
-        let mut maintenance = Maintenance::new(store.clone(), evidence.checkpoints, &evidence.files);
-        let mut sequencer = store.sequencer();
-        let log = &mut sequencer.core.ledger.log;
-        log.epoch += 1;
-        let epoch = Control::Epoch { epoch: log.epoch, feature_level: FEATURE_LEVEL };
-        if end.at_risk {
-            tracing::warn!(
-                "the last run may have lost messages that it acknowledged; their positions are skipped"
-            );
-            sequencer.roll(true);
-        }
-        sequencer.control(epoch);
-        drop(sequencer);
-        writer.flush()?;
-        writer.sync()?;
-        maintenance.witness()?;
+    /// Makes a new log, in a directory that has none.
+    pub fn create(disk: Arc<dyn Disk>, options: Options, log_id: u64) -> Result<Opened<S>, Error> {
+        create_log(&*disk, log_id)?;
+        Self::recover(disk.clone(), options, Origin::default())?.ok_or_else(|| Error::NoLog(disk.path("")))
+    }
+
+    /// Begins to copy a log at the segment `start`, in a directory that has none.
+    pub fn begin_copy(
+        disk: Arc<dyn Disk>,
+        options: Options,
+        log_id: u64,
+        start: LogPosition,
+    ) -> Result<Opened<S>, Error> {
+        disk.remove(layout::SPARE)?;
+        let mut ledger = Ledger::<S> { log_id, ..Ledger::default() };
+        (ledger.log.start, ledger.log.open_base) = (start, start);
+        let end = End { position: start, commit: start, ..End::default() };
+        Opened::new(Self::new(disk, options, ledger, &end), &end, Vec::new(), Checkpoints::default())
+    }
+}
+
+impl<S: State> Opened<S> {
+    fn new(
+        store: Store<S>,
+        end: &End,
+        partial_block: Vec<u8>,
+        checkpoints: Checkpoints,
+    ) -> Result<Self, Error> {
+        let store = Arc::new(store);
         store.reserve.take(&*store.disk)?;
         if let Err(full) = store.reserve.check() {
             tracing::error!("{full}");
         }
-        Ok(Opened { store, writer, maintenance })
+        let writer = Writer::new(store.clone(), partial_block, end.previous_crc);
+        let maintenance = Maintenance::new(store.clone(), checkpoints);
+        Ok(Self { store, writer, maintenance, is_at_risk: end.at_risk })
+    }
+
+    /// What to give [`Store::lead`] for a log that no other broker has.
+    pub fn next_lone_epoch(&self) -> (u64, LogPosition) {
+        let (epoch, end) = self.store.tip();
+        (epoch + 1, if self.is_at_risk { end + Options::MAX_SEGMENT_BYTES } else { end })
     }
 }
 
 /// The first segment appears with its first frame in it, so one without that frame is always damage.
-fn create_log(disk: &dyn Disk) -> io::Result<()> {
+fn create_log(disk: &dyn Disk, log_id: u64) -> io::Result<()> {
     let length = FrameHeader::BYTES as u32;
-    let header =
-        FrameHeader { version: FORMAT_VERSION, length, log_id: fastrand::u64(..), ..Default::default() };
+    let header = FrameHeader { version: FORMAT_VERSION, length, log_id, ..Default::default() };
     let mut bytes = [0; FrameHeader::BYTES];
     header.encode(LogPosition(0), &mut bytes);
     disk.write(layout::DRAFT, &bytes)?.sync()?;
@@ -132,19 +186,32 @@ fn create_log(disk: &dyn Disk) -> io::Result<()> {
     disk.sync_folder(layout::LOG)
 }
 
-fn replay<S: State>(disk: &dyn Disk, evidence: &mut Evidence<S>) -> Result<(Ledger<S>, End), Error> {
+fn replay<S: State>(
+    disk: &dyn Disk,
+    evidence: &mut Evidence<S>,
+    origin: Origin,
+) -> Result<(Ledger<S>, End), Error> {
     let files = &evidence.files;
     let missing = |base| Error::Damaged(layout::damage(disk, base, base, "the file is missing"));
     let mut ledger = evidence.checkpoint.take().unwrap_or_else(|| {
         let mut ledger = Ledger::<S>::default();
-        ledger.log.open_base = files.first().copied().unwrap_or_default();
+        (ledger.log.start, ledger.log.open_base) = (origin.start, files.first().copied().unwrap_or_default());
         if files.len() > 1 {
             tracing::info!("there is no checkpoint; replaying all {} segments of the log", files.len());
         }
         ledger
     });
-    ledger.log_id = evidence.log_id.unwrap_or_default();
-    let mut end = End { position: ledger.log.open_base, ..End::default() };
+    let start = ledger.log.open_base;
+    ledger.log_id = evidence
+        .log_id
+        .ok_or_else(|| Error::Damaged(layout::damage(disk, start, start, "a frame's header is bad")))?;
+    if ledger.log.feature_level > level::supported() {
+        return Err(Error::Newer {
+            what: format!("feature level {}", ledger.log.feature_level),
+            position: start,
+        });
+    }
+    let mut end = End { position: start, commit: start, ..End::default() };
     let mut keys = Vec::new();
     loop {
         let base = ledger.log.open_base;
@@ -165,27 +232,32 @@ fn replay<S: State>(disk: &dyn Disk, evidence: &mut Evidence<S>) -> Result<(Ledg
                 Piece::Bad(piece) => drop(bad.get_or_insert(piece)),
                 Piece::Frame(_) if bad.is_some() => {}
                 Piece::Frame(frame) => {
-                    frame.records().try_for_each(|record| ledger.replay(&record, &mut keys))?;
-                    let header = frame.header;
-                    let next = header.next(frame.position);
-                    let is_salvaged_end = header.has(flag::SALVAGED) && header.has(flag::LAST);
-                    let position = next_file.filter(|_| is_salvaged_end).unwrap_or(next);
-                    end = End { position, previous_crc: frame.crc, at_risk: header.has(flag::AT_RISK) };
-                    if header.has(flag::LAST) {
-                        ledger.roll(frame.end(), position);
-                    }
+                    end = End {
+                        position: frame.next(next_file),
+                        commit: end.commit.max(frame.header.commit),
+                        link: frame.link(),
+                        previous_crc: frame.crc,
+                        at_risk: frame.header.has(flag::AT_RISK),
+                    };
+                    ledger.replay(&frame, end.position, &mut keys)?;
                 }
             }
         }
         if let Some(bad) = bad {
-            if was_durable(bad.range.start) || bad.range.start < scanner.synced_to {
-                return Err(Error::Damaged(layout::damage(disk, base, bad.at, bad.reason)));
+            // A replica is cut at its damage, so that has to be given as the frame's position.
+            let (synced_to, at) = if origin.is_shared {
+                (scanner.synced_by_all_to, bad.range.start)
+            } else {
+                (scanner.synced_to, bad.at)
+            };
+            if was_durable(bad.range.start) || bad.range.start < synced_to {
+                return Err(Error::Damaged(layout::damage(disk, base, at, bad.reason)));
             }
             break;
         }
         // A long replay must not hold every index in memory. The newest is left to maintenance.
-        if ledger.unsealed.len() > 1
-            && let Some(unsealed) = ledger.unsealed.pop_front()
+        while ledger.unsealed.len() > 1
+            && let Some(unsealed) = ledger.unsealed.pop_front_if(|oldest| oldest.next_base <= end.commit)
         {
             SealedIndex::write(disk, ledger.log_id, unsealed.segment.base, &unsealed.index, None)?;
         }
@@ -200,9 +272,9 @@ fn replay<S: State>(disk: &dyn Disk, evidence: &mut Evidence<S>) -> Result<(Ledg
 
 /// Sets aside what follows `end` in the open segment, and erases it durably, so that none of it can
 /// reappear behind a new frame. Returns the bytes of the last, partial block.
-fn cut_tail(disk: &dyn Disk, base: LogPosition, end: LogPosition) -> io::Result<Vec<u8>> {
+pub(crate) fn cut_tail(disk: &dyn Disk, base: LogPosition, end: LogPosition) -> io::Result<Vec<u8>> {
     let file = disk.open(&layout::segment(base), Access::Write)?;
-    let kept = end - base;
+    let kept = (end - base).min(file.size()?);
     let mut tail = vec![0; (file.size()? - kept).min(MAX_SET_ASIDE_BYTES) as usize];
     file.read_at(&mut tail, kept)?;
     if let Some(last) = tail.iter().rposition(|byte| *byte != 0) {

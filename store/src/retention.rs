@@ -1,7 +1,7 @@
 //! Lets the oldest segments go, by age or under a size cap.
 //!
 //! Invariant: the retained log alone rebuilds the ledger. So a snapshot is logged before a trim, and a
-//! file is deleted only once its trim is durable and both checkpoints are past it.
+//! file is deleted only once its trim is durable and committed, and both checkpoints are past it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::ControlFlow;
@@ -17,16 +17,19 @@ const MAX_SEGMENTS_PER_TRIM: usize = 16;
 /// A quiet broker's open segment is rolled at this fraction of the retention, so that it too can expire.
 const ROLLS_PER_RETENTION: u32 = 8;
 
+#[derive(Default)]
 pub(crate) struct Retention {
     /// Where the last snapshot begins, if this process logged one.
     snapshot_at: Option<LogPosition>,
     /// Segments that are trimmed and still on disk, oldest first.
     doomed: VecDeque<Doomed>,
+    /// The files before this are among them, or gone.
+    doomed_before: LogPosition,
 }
 
 struct Doomed {
     base: LogPosition,
-    /// Where the log begins after its trim, and where that trim's record ends.
+    /// Where the log begins after its trim, and a position past that trim's record.
     log_start: LogPosition,
     trim_end: LogPosition,
 }
@@ -38,15 +41,6 @@ pub(crate) fn cap(options: &Options, log: &Log) -> Option<u64> {
 }
 
 impl Retention {
-    /// Files before `log_start` were trimmed by an earlier process, somewhere before `end`.
-    pub fn new(files: &[LogPosition], log_start: LogPosition, end: LogPosition) -> Self {
-        let doomed = files.iter().filter(|base| **base < log_start);
-        Self {
-            snapshot_at: None,
-            doomed: doomed.map(|&base| Doomed { base, log_start, trim_end: end }).collect(),
-        }
-    }
-
     /// Logs a trim if any segment is due, or first carries forward what that holds. Returns whether it did either.
     pub fn trim<S: State>(&mut self, store: &Store<S>, now: Timestamp) -> Result<bool, Error> {
         let options = &store.options;
@@ -98,7 +92,6 @@ impl Retention {
             sequencer.log_snapshot();
         }
         sequencer.log_trim(log_start, &Vec::from_iter(starts));
-        self.doomed.extend(due.into_iter().map(|base| Doomed { base, log_start, trim_end: sequencer.end() }));
         Ok(true)
     }
 
@@ -109,8 +102,22 @@ impl Retention {
         checkpoints: &mut Checkpoints,
     ) -> Result<bool, Error> {
         let disk = &*store.disk;
+        let (log_start, trim_end) = {
+            let sequencer = store.sequencer();
+            (sequencer.start(), sequencer.end())
+        };
+        // Whether this process logged the trim, copied it from a master, or found it at recovery.
+        if log_start > self.doomed_before {
+            let trimmed = layout::list_segments(disk)?
+                .into_iter()
+                .filter(|base| (self.doomed_before..log_start).contains(base));
+            self.doomed.extend(trimmed.map(|base| Doomed { base, log_start, trim_end }));
+            self.doomed_before = log_start;
+        }
         let Some(&Doomed { base, log_start, trim_end }) = self.doomed.front() else { return Ok(false) };
-        if store.core.lock().synced_to < trim_end || !checkpoints.bring_past(disk, log_start)? {
+        if store.core.lock().durable_to.min(store.commit_point()) < trim_end
+            || !checkpoints.bring_past(disk, log_start)?
+        {
             return Ok(false);
         }
         let _writing = store.segments.writing.lock();

@@ -11,7 +11,13 @@ use crate::disk::{Access, Disk, File};
 use crate::format::{FORMAT_VERSION, FrameHeader, Record, flag, kind};
 use crate::{Error, layout};
 
-const WINDOW_BYTES: usize = 2 << 20;
+pub(crate) const WINDOW_BYTES: usize = 2 << 20;
+const BAD_HEADER: &str = "a frame's header is bad";
+pub(crate) const BROKEN_CHAIN: &str = "a frame does not follow the one before it";
+
+pub(crate) fn follows(header: &FrameHeader, link: Option<u32>) -> bool {
+    link.is_none_or(|crc| crc == header.previous_crc) || header.has(flag::SALVAGED)
+}
 
 pub(crate) enum Piece<'a> {
     Frame(Frame<'a>),
@@ -23,16 +29,52 @@ pub(crate) struct Frame<'a> {
     pub position: LogPosition,
     pub header: FrameHeader,
     pub crc: u32,
-    body: &'a [u8],
+    /// With the header.
+    pub bytes: &'a [u8],
 }
 
 impl<'a> Frame<'a> {
+    /// The frames that `bytes` consist of, if all are sound, of this log, and in one segment.
+    pub fn all_in(
+        mut position: LogPosition,
+        mut bytes: &'a [u8],
+        log_id: u64,
+    ) -> Result<Vec<Self>, &'static str> {
+        let mut frames = Vec::<Self>::new();
+        while frames.is_empty() || !bytes.is_empty() {
+            let (header, crc) = FrameHeader::decode(position, bytes)
+                .filter(|(header, _)| (header.log_id, header.version) == (log_id, FORMAT_VERSION))
+                .ok_or(BAD_HEADER)?;
+            let (own, rest) = bytes.split_at_checked(header.length as usize).ok_or("a frame is cut short")?;
+            if frames.last().is_some_and(|last| last.header.has(flag::LAST) || !follows(&header, last.link()))
+            {
+                return Err(BROKEN_CHAIN);
+            }
+            check_body(&header, position + FrameHeader::BYTES as u64, &own[FrameHeader::BYTES..])
+                .map_err(|(_, reason)| reason)?;
+            frames.push(Self { position, header, crc, bytes: own });
+            (position, bytes) = (position + own.len() as u64, rest);
+        }
+        Ok(frames)
+    }
+
+    /// What the next frame's header has to name, unless this one is outside the chain.
+    pub fn link(&self) -> Option<u32> {
+        (!self.header.has(flag::SALVAGED)).then_some(self.crc)
+    }
+
+    /// Where the next frame begins, given where the next segment does.
+    pub fn next(&self, next_segment: Option<LogPosition>) -> LogPosition {
+        let is_salvaged_end = self.header.has(flag::SALVAGED) && self.header.has(flag::LAST);
+        next_segment.filter(|_| is_salvaged_end).unwrap_or(self.header.next(self.position))
+    }
+
     pub fn end(&self) -> LogPosition {
         self.position + u64::from(self.header.length)
     }
 
     pub fn records(&self) -> impl Iterator<Item = Record<'a>> + use<'a> {
-        Record::iter(self.position + FrameHeader::BYTES as u64, self.body)
+        Record::iter(self.position + FrameHeader::BYTES as u64, &self.bytes[FrameHeader::BYTES..])
     }
 }
 
@@ -51,7 +93,10 @@ pub(crate) struct Scanner {
     pub log_id: Option<u64>,
     /// The most that any header seen so far says was durable.
     pub synced_to: LogPosition,
-    next: Option<LogPosition>,
+    /// The same on every replica that was in sync, since `synced_to` speaks only of the master's disk.
+    pub synced_by_all_to: LogPosition,
+    /// Where the next piece begins. It may be set to the position of any frame before the first is read.
+    pub next: Option<LogPosition>,
     previous_crc: Option<u32>,
 }
 
@@ -59,7 +104,8 @@ impl Scanner {
     pub fn open(disk: &dyn Disk, base: LogPosition, log_id: Option<u64>) -> io::Result<Self> {
         let file = disk.open(&layout::segment(base), Access::DirectRead)?;
         let window = Window { end: base + file.size()?, file, base, buffer: Aligned::default(), held: 0..0 };
-        Ok(Self { window, log_id, synced_to: LogPosition(0), next: Some(base), previous_crc: None })
+        let (synced_to, synced_by_all_to) = Default::default();
+        Ok(Self { window, log_id, synced_to, synced_by_all_to, next: Some(base), previous_crc: None })
     }
 
     /// The pieces end with the segment's last frame, or else with a bad one, which may be empty.
@@ -67,23 +113,24 @@ impl Scanner {
         let Some(position) = self.next else { return Ok(None) };
         let previous_crc = self.previous_crc.take();
         let Some((header, crc)) = self.header_at(position)? else {
-            let reason =
-                if position < self.window.end { "a frame's header is bad" } else { "the file ends early" };
+            let reason = if position < self.window.end { BAD_HEADER } else { "the file ends early" };
             return self.bad(position, position, reason, position + 1);
         };
         if header.version != FORMAT_VERSION {
             return Err(Error::Newer { what: format!("format version {}", header.version), position });
         }
         let (body_start, end) = (position + FrameHeader::BYTES as u64, position + u64::from(header.length));
-        if previous_crc.is_some_and(|crc| crc != header.previous_crc) && !header.has(flag::SALVAGED) {
-            return self.bad(position, position, "a frame does not follow the one before it", end);
+        if !follows(&header, previous_crc) {
+            return self.bad(position, position, BROKEN_CHAIN, end);
         }
-        if let Err((at, reason)) = check_body(&header, body_start, self.window.read(body_start..end)?) {
+        let body = self.window.read(position..end)?.get(FrameHeader::BYTES..).unwrap_or_default();
+        if let Err((at, reason)) = check_body(&header, body_start, body) {
             return self.bad(position, at, reason, end);
         }
         self.next = (!header.has(flag::LAST)).then_some(end);
-        self.previous_crc = (!header.has(flag::SALVAGED)).then_some(crc);
-        Ok(Some(Piece::Frame(Frame { position, header, crc, body: self.window.read(body_start..end)? })))
+        let frame = Frame { position, header, crc, bytes: self.window.read(position..end)? };
+        self.previous_crc = frame.link();
+        Ok(Some(Piece::Frame(frame)))
     }
 
     /// The file's bytes, or as many of them as it has.
@@ -95,7 +142,12 @@ impl Scanner {
         let bytes = self.window.read(position..position + FrameHeader::BYTES as u64)?;
         let found = FrameHeader::decode(position, bytes)
             .filter(|(header, _)| header.log_id == *self.log_id.get_or_insert(header.log_id));
-        self.synced_to = found.map_or(self.synced_to, |(header, _)| header.synced_to.max(self.synced_to));
+        if let Some((header, _)) = found {
+            self.synced_to = self.synced_to.max(header.synced_to);
+            if !header.has(flag::AT_RISK) {
+                self.synced_by_all_to = self.synced_by_all_to.max(header.commit);
+            }
+        }
         Ok(found)
     }
 

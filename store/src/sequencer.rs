@@ -15,14 +15,15 @@ use crate::format::{
 };
 use crate::index::KeyRow;
 use crate::store::Core;
-use crate::{Bounds, Held, Payload, Signal, State, Stock, Store, WriteError};
+use crate::waiters::wait_in;
+use crate::{ALONE, Bounds, Held, Payload, Signal, State, Stock, Store, WriteError};
 
 /// Senders wait while this much is sequenced and not committed.
-const BACKLOG_BYTES: usize = 8 << 20;
+pub(crate) const BACKLOG_BYTES: usize = 8 << 20;
 /// Nothing waits to log a change of state, so past this it is refused.
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
 /// Senders also wait while this many closed segments have their index in memory.
-const MAX_UNSEALED: usize = 3;
+pub(crate) const MAX_UNSEALED: usize = 3;
 const QUEUES_PER_RECORD: usize = 10_000;
 
 /// A frame that is not written yet.
@@ -34,9 +35,26 @@ pub(crate) struct Group {
     /// Starts at the block boundary before the frame, so that it can be written as it is.
     pub buffer: Aligned,
     pub body_crc: crc32fast::Hasher,
+    /// If it is the master's frames, whole: the CRC of the last, and where the next begins.
+    pub copied: Option<(u32, LogPosition)>,
 }
 
 impl Group {
+    /// Begins at the log's end.
+    pub fn new<S>(core: &mut Core<S>) -> Self {
+        let mut group = Self {
+            segment: core.ledger.log.open_base,
+            position: core.end,
+            epoch: core.ledger.log.epoch(),
+            flags: 0,
+            buffer: core.used_buffers.pop().unwrap_or_default(),
+            body_crc: crc32fast::Hasher::new(),
+            copied: None,
+        };
+        group.buffer.resize(group.lead());
+        group
+    }
+
     /// How far into its first block the frame starts.
     pub fn lead(&self) -> usize {
         (self.position - self.segment) as usize % BLOCK
@@ -88,6 +106,8 @@ impl<'a, S: State> Sequencer<'a, S> {
     pub fn admit_change(&self) -> Result<(), WriteError> {
         match &self.core.stopped {
             Some(error) => Err(error.clone()),
+            None if !self.core.replication.is_master => Err(WriteError::NotMaster),
+            None if self.core.replication.is_short => Err(WriteError::TooFewReplicas),
             None if self.backlog() > MAX_BACKLOG_BYTES => Err(WriteError::Overloaded),
             None => Ok(()),
         }
@@ -97,6 +117,9 @@ impl<'a, S: State> Sequencer<'a, S> {
     pub fn admit_messages(&self) -> Result<(), WriteError> {
         self.admit_change()?;
         self.store.reserve.check()?;
+        if self.core.replication.is_retiring {
+            return Err(WriteError::Retiring);
+        }
         self.core.blocked.clone().map_or(Ok(()), |reason| Err(WriteError::Blocked(reason)))
     }
 
@@ -107,7 +130,7 @@ impl<'a, S: State> Sequencer<'a, S> {
     }
 
     pub(crate) fn wait_for_room(&mut self) -> Option<Signal> {
-        (!self.has_room()).then(|| self.core.waiters.for_room())
+        (!self.has_room()).then(|| wait_in(&mut self.core.waiters.room))
     }
 
     pub(crate) fn backlog(&self) -> usize {
@@ -253,6 +276,16 @@ impl<'a, S: State> Sequencer<'a, S> {
         }
     }
 
+    /// Makes [`Self::end`] commit only if this broker is still the master, for an answer that logs nothing
+    /// and that a deposed one must not give.
+    pub fn prove_mastery(&mut self) -> Result<(), WriteError> {
+        if self.core.replication.replicated != ALONE {
+            self.admit_change()?;
+            self.frame();
+        }
+        Ok(())
+    }
+
     /// Ends every [`watch`](Self::watch) on a topic's queues.
     pub fn interrupt(&mut self, topic: TopicId) {
         self.core.waiters.interrupt(|queue| queue.topic == topic);
@@ -261,7 +294,7 @@ impl<'a, S: State> Sequencer<'a, S> {
     /// Logs all the live state again, so that the log before this point is not needed to rebuild it.
     pub fn log_snapshot(&mut self) {
         let log = &self.core.ledger.log;
-        let epoch = Control::Epoch { epoch: log.epoch, feature_level: log.feature_level };
+        let epoch = Control::Epoch { epoch: log.epoch(), feature_level: log.feature_level };
         let mut queues: Vec<_> = log.queues.0.iter().map(|(key, queue)| (*key, queue.bounds)).collect();
         queues.sort_unstable_by_key(|(key, _)| *key);
         let chunks = queues.chunks(QUEUES_PER_RECORD).map(|chunk| Control::Queues(chunk.into()));
@@ -306,16 +339,9 @@ impl<'a, S: State> Sequencer<'a, S> {
         self.core.groups.back_mut().expect("one was just started")
     }
 
-    fn start_frame(&mut self) {
+    pub(crate) fn start_frame(&mut self) {
         let core = &mut *self.core;
-        let mut group = Group {
-            segment: core.ledger.log.open_base,
-            position: core.end,
-            epoch: core.ledger.log.epoch,
-            flags: 0,
-            buffer: core.used_buffers.pop().unwrap_or_default(),
-            body_crc: crc32fast::Hasher::new(),
-        };
+        let mut group = Group::new(core);
         group.buffer.resize(group.lead() + FrameHeader::BYTES);
         core.groups.push_back(group);
         core.end = core.end + FrameHeader::BYTES as u64;

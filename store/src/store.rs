@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use apogee_common::LogPosition;
-use parking_lot::{Condvar, Mutex, RwLock};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
 use crate::aligned::Aligned;
 use crate::disk::Disk;
 use crate::ledger::Ledger;
+use crate::recovery::End;
+use crate::replication::Replication;
 use crate::reserve::Reserve;
 use crate::segments::Segments;
 use crate::sequencer::Group;
@@ -34,6 +36,8 @@ pub struct Store<S> {
     pub(crate) segments: Segments,
     pub(crate) spare: Spare,
     pub(crate) reserve: Reserve,
+    /// A segment in which a read has met damage.
+    pub(crate) suspect: Mutex<Option<LogPosition>>,
 }
 
 pub(crate) struct Core<S> {
@@ -44,8 +48,11 @@ pub(crate) struct Core<S> {
     pub groups: VecDeque<Group>,
     pub used_buffers: Vec<Aligned>,
     pub waiters: Waiters,
+    pub replication: Replication,
     /// The end of the last durable frame that has records or begins a segment.
     pub synced_to: LogPosition,
+    /// The end of the last durable frame of any kind.
+    pub durable_to: LogPosition,
     /// Why the writer's last attempt failed, while it keeps trying.
     pub blocked: Option<String>,
     /// Why the last step of maintenance failed.
@@ -55,7 +62,7 @@ pub(crate) struct Core<S> {
 }
 
 impl<S: State> Store<S> {
-    pub(crate) fn new(disk: Arc<dyn Disk>, options: Options, ledger: Ledger<S>, end: LogPosition) -> Self {
+    pub(crate) fn new(disk: Arc<dyn Disk>, options: Options, ledger: Ledger<S>, end: &End) -> Self {
         Self {
             log_id: ledger.log_id,
             segments: Segments::new(disk.clone(), ledger.log_id),
@@ -63,18 +70,21 @@ impl<S: State> Store<S> {
             reserve: Reserve::new(options.reserve_bytes),
             core: Mutex::new(Core {
                 ledger,
-                end,
+                end: end.position,
+                replication: Replication::new(end),
                 groups: VecDeque::new(),
                 used_buffers: Vec::new(),
                 waiters: Waiters::default(),
-                synced_to: end,
+                synced_to: end.position,
+                durable_to: end.position,
                 blocked: None,
                 upkeep_failure: None,
                 stopped: None,
             }),
             wake_writer: Condvar::new(),
             wake_maintenance: Condvar::new(),
-            commit: AtomicU64::new(end.0),
+            commit: AtomicU64::new(end.commit.0),
+            suspect: Mutex::default(),
             carrying: RwLock::default(),
             tail: Mutex::default(),
             disk,
@@ -97,18 +107,31 @@ impl<S: State> Store<S> {
         LogPosition(self.commit.load(Ordering::Acquire))
     }
 
-    pub(crate) fn set_commit_point(&self, _proof_of_lock: &mut Core<S>, position: LogPosition) {
-        self.commit.store(position.0, Ordering::Release);
+    /// Moves the commit point to what both this replica and the others have, and wakes whoever that serves.
+    pub(crate) fn advance_commit(&self, mut core: MutexGuard<'_, Core<S>>) {
+        let commit = core.replication.written.min(core.replication.replicated).max(self.commit_point());
+        self.commit.store(commit.0, Ordering::Release);
+        if !core.ledger.unsealed.is_empty() {
+            self.wake_maintenance.notify_one();
+        }
+        let mut ready = Vec::new();
+        core.waiters.reached(commit, &mut ready);
+        drop(core);
+        // Dropping a sender wakes its receiver too, but as a wait that failed.
+        ready.into_iter().for_each(|waiter| _ = waiter.send(()));
     }
 
-    /// Waits until the commit point reaches `position`.
+    /// Waits until the commit point reaches `position`. After an error it is unknown whether it ever will.
     pub async fn committed(&self, position: LogPosition) -> Result<(), WriteError> {
         while self.commit_point() < position {
             let signal = {
                 let mut core = self.core.lock();
                 match &core.stopped {
                     _ if self.commit_point() >= position => break,
-                    Some(error @ WriteError::Failed(_)) => return Err(error.clone()),
+                    Some(error @ (WriteError::Failed(_) | WriteError::NotMaster)) => {
+                        return Err(error.clone());
+                    }
+                    _ if core.replication.is_short => return Err(WriteError::TooFewReplicas),
                     _ => core.waiters.for_commit(position),
                 }
             };
@@ -130,7 +153,7 @@ impl<S: State> Store<S> {
         let error = WriteError::Failed(cause.to_string());
         let mut core = self.core.lock();
         core.stopped = Some(error.clone());
-        core.waiters = Waiters::default();
+        core.waiters.interrupt_all();
         self.wake_maintenance.notify_all();
         error
     }

@@ -17,19 +17,22 @@ pub(crate) struct Waiters {
     /// Each is woken once the commit point reaches its position.
     commit: Vec<(LogPosition, Sender<()>)>,
     pub room: Vec<Sender<()>>,
+    /// For the next frame that can be sent to slaves, and for the next that is written.
+    pub sealed: Vec<Sender<()>>,
+    pub written: Vec<Sender<()>>,
     message: HashMap<QueueKey, Vec<(Tags, Sender<()>)>>,
+}
+
+pub(crate) fn wait_in(list: &mut Vec<Sender<()>>) -> Signal {
+    let (sender, signal) = oneshot::channel();
+    list.push(sender);
+    signal
 }
 
 impl Waiters {
     pub fn for_commit(&mut self, position: LogPosition) -> Signal {
         let (sender, signal) = oneshot::channel();
         self.commit.push((position, sender));
-        signal
-    }
-
-    pub fn for_room(&mut self) -> Signal {
-        let (sender, signal) = oneshot::channel();
-        self.room.push(sender);
         signal
     }
 
@@ -52,6 +55,11 @@ impl Waiters {
         self.message.retain(|queue, _| !affected(*queue));
     }
 
+    /// Has all look again, since what they wait for may never come.
+    pub fn interrupt_all(&mut self) {
+        *self = Self::default();
+    }
+
     /// Moves those whom `commit` satisfies to `ready`, for the caller to wake outside its lock.
     pub fn reached(&mut self, commit: LogPosition, ready: &mut Vec<Sender<()>>) {
         ready.extend(
@@ -63,7 +71,9 @@ impl Waiters {
     /// Forgets those who have stopped waiting.
     pub fn sweep(&mut self) {
         self.commit.retain(|(_, sender)| !sender.is_canceled());
-        self.room.retain(|sender| !sender.is_canceled());
+        for list in [&mut self.room, &mut self.sealed, &mut self.written] {
+            list.retain(|sender| !sender.is_canceled());
+        }
         self.message.retain(|_, waiting| {
             waiting.retain(|(_, sender)| !sender.is_canceled());
             !waiting.is_empty()

@@ -8,17 +8,17 @@ use std::io;
 use std::sync::Arc;
 
 use apogee_common::LogPosition;
-use futures_channel::oneshot::Sender;
 
 use crate::aligned::{Aligned, BLOCK};
 use crate::disk::{Access, File};
 use crate::format::{FORMAT_VERSION, FrameHeader, flag};
 use crate::sequencer::Group;
+use crate::store::Core;
+use crate::tail::{CachedFrame, MAX_COPIED_BYTES};
 use crate::{Flush, State, Store, WriteError, layout};
 
-/// Overwriting a block costs half as much as adding one. So a frame under the first size that reaches the
-/// end of its file brings the second size of zeros along, for the small frames after it to land on.
-const SMALL_FRAME_BYTES: usize = 32 << 10;
+/// Overwriting a block costs half as much as adding one. So a small frame that reaches the end of its file
+/// brings this many zeros along, for the small frames after it to land on.
 const ZEROS_AHEAD_BYTES: u64 = 256 << 10;
 /// With [`Flush::Async`], the most that is written between syncs.
 const MAX_UNSYNCED_BYTES: u64 = 64 << 20;
@@ -30,6 +30,17 @@ struct OpenFile {
     base: LogPosition,
     file: Arc<dyn File>,
     size: u64,
+}
+
+/// A group whose bytes are final, and which slaves may already have.
+struct Sealed {
+    segment: LogPosition,
+    flags: u16,
+    cached: Arc<CachedFrame>,
+    /// What is written, if the cache has only a copy of the frame.
+    small_buffer: Option<Aligned>,
+    /// What [`Writer::vouched_to`] is once it is written.
+    vouches_to: LogPosition,
 }
 
 pub struct Writer<S> {
@@ -45,16 +56,15 @@ pub struct Writer<S> {
     /// The `synced_to` of the last frame written.
     vouched_to: LogPosition,
     /// A frame whose write failed.
-    unwritten: Option<Group>,
+    unwritten: Option<Sealed>,
     failure: Option<WriteError>,
     closing: bool,
-    ready: Vec<Sender<()>>,
 }
 
 impl<S: State> Writer<S> {
     /// Carries on from a log that is durable up to the store's end.
     pub(crate) fn new(store: Arc<Store<S>>, partial_block: Vec<u8>, previous_crc: u32) -> Self {
-        let end = store.commit_point();
+        let end = store.written();
         Self {
             store,
             open: None,
@@ -67,7 +77,6 @@ impl<S: State> Writer<S> {
             unwritten: None,
             failure: None,
             closing: false,
-            ready: Vec::new(),
         }
     }
 
@@ -78,39 +87,39 @@ impl<S: State> Writer<S> {
         Ok(())
     }
 
-    /// Commits one frame, if one waits.
-    pub(crate) fn step(&mut self) -> Result<bool, WriteError> {
+    /// Writes one frame, if one waits.
+    pub fn step(&mut self) -> Result<bool, WriteError> {
         self.check_sound()?;
-        let mut core = self.store.core.lock();
-        let Some(mut group) = self.unwritten.take().or_else(|| core.groups.pop_front()) else {
-            return Ok(false);
-        };
-        drop(core);
-        let frame = group.lead()..group.buffer.len();
-        if let Err(error) = self.write(&mut group) {
-            group.buffer.resize(frame.end);
-            self.unwritten = Some(group);
+        let Some(mut sealed) = self.unwritten.take().or_else(|| self.seal()) else { return Ok(false) };
+        if let Err(error) = self.write(&mut sealed) {
+            self.unwritten = Some(sealed);
             return Err(error);
         }
-        let ends_segment = group.flags & flag::LAST != 0;
-        let is_due = self.written_to - self.synced_to.max(group.segment) >= MAX_UNSYNCED_BYTES;
-        if self.store.options.flush == Flush::BeforeAck || ends_segment || is_due {
+        let ends_segment = sealed.flags & flag::LAST != 0;
+        let is_due = self.written_to - self.synced_to.max(sealed.segment) >= MAX_UNSYNCED_BYTES;
+        // A slave syncs first if either its own setting or its master's says so.
+        let may_wait = self.store.options.flush == Flush::Async && sealed.flags & flag::AT_RISK != 0;
+        if !may_wait || ends_segment || is_due {
             self.sync()?;
         }
-        self.partial_block.clear();
         if ends_segment {
             self.open = None;
-        } else {
-            self.partial_block.extend_from_slice(&group.buffer[frame.end - frame.end % BLOCK..frame.end]);
         }
-        let free_buffer = self.store.tail.lock().push(group.position, group.buffer, frame);
-        self.commit(free_buffer);
+        let mut core = self.store.core.lock();
+        core.blocked = None;
+        if self.synced_to == self.written_to {
+            (core.synced_to, core.durable_to) = (self.content_to, self.synced_to);
+        }
+        core.keep_buffer(sealed.small_buffer);
+        core.replication.written = sealed.cached.next;
+        let _woken = std::mem::take(&mut core.waiters.written);
+        self.store.advance_commit(core);
         Ok(true)
     }
 
     /// Whether [`Self::rest`] has anything to do.
     pub(crate) fn needs_rest(&self) -> bool {
-        self.vouched_to < self.content_to
+        self.vouched_to.min(self.synced_to) < self.content_to
     }
 
     /// Makes all that is written durable, and adds a frame that says so. Only then can recovery tell
@@ -119,7 +128,13 @@ impl<S: State> Writer<S> {
         self.flush()?;
         if self.needs_rest() || self.closing {
             self.sync()?;
-            self.store.sequencer().frame();
+            let mut sequencer = self.store.sequencer();
+            if sequencer.core.replication.is_master {
+                sequencer.frame();
+            } else {
+                self.vouched_to = self.synced_to;
+            }
+            drop(sequencer);
             self.flush()?;
             self.sync()?;
         }
@@ -149,25 +164,53 @@ impl<S: State> Writer<S> {
             open.file.sync().map_err(|error| self.failure.insert(self.store.fail(&error)).clone())?;
             self.synced_to = self.written_to;
             if self.store.options.flush == Flush::Async {
-                self.store.core.lock().synced_to = self.content_to;
+                let mut core = self.store.core.lock();
+                (core.synced_to, core.durable_to) = (self.content_to, self.synced_to);
             }
         }
         Ok(())
     }
 
-    fn write(&mut self, group: &mut Group) -> Result<(), WriteError> {
-        if self.open.is_none() {
-            let open = self.with_space(|| self.open_segment(group))?;
-            let synced = self.store.disk.sync_folder(layout::LOG);
-            synced.map_err(|error| self.failure.insert(self.store.fail(&error)).clone())?;
-            self.open = Some(open);
+    /// Gives the next group its header, and offers it to the slaves, whose writes then run beside ours.
+    fn seal(&mut self) -> Option<Sealed> {
+        let mut group = self.store.core.lock().groups.pop_front()?;
+        let (position, frame) = (group.position, group.lead()..group.buffer.len());
+        group.buffer[..frame.start].copy_from_slice(&self.partial_block);
+        // The master's frames vouch for each other, so a slave has nothing to add.
+        let vouches_to = group.copied.map_or(self.synced_to, |(_, next)| next);
+        let (crc, next) = group.copied.unwrap_or_else(|| self.encode_header(&mut group));
+        self.previous_crc = crc;
+        self.partial_block.clear();
+        if group.flags & flag::LAST == 0 {
+            self.partial_block.extend_from_slice(&group.buffer[frame.end - frame.end % BLOCK..frame.end]);
         }
-        let (lead, length) = (group.lead(), group.buffer.len() - group.lead());
-        let at_risk = self.store.options.flush == Flush::Async && !self.closing;
+        let Group { segment, flags, mut buffer, .. } = group;
+        buffer.resize(frame.end.next_multiple_of(BLOCK));
+        let (cached, small_buffer) = match frame.len() {
+            ..=MAX_COPIED_BYTES => {
+                (Arc::new(CachedFrame::copy(position, next, &buffer[frame])), Some(buffer))
+            }
+            _ => (Arc::new(CachedFrame { position, next, buffer, frame }), None),
+        };
+        let free_buffer = self.store.tail.lock().push(cached.clone());
+        let mut core = self.store.core.lock();
+        core.keep_buffer(free_buffer);
+        core.replication.sealed = next;
+        let _woken = std::mem::take(&mut core.waiters.sealed);
+        drop(core);
+        Some(Sealed { segment, flags, cached, small_buffer, vouches_to })
+    }
+
+    /// Returns the header's CRC, and where the next frame begins.
+    fn encode_header(&self, group: &mut Group) -> (u32, LogPosition) {
+        if self.store.options.flush == Flush::Async && !self.closing {
+            group.flags |= flag::AT_RISK;
+        }
+        let lead = group.lead();
         let header = FrameHeader {
             version: FORMAT_VERSION,
-            flags: group.flags | if at_risk { flag::AT_RISK } else { 0 },
-            length: length as u32,
+            flags: group.flags,
+            length: (group.buffer.len() - lead) as u32,
             log_id: self.store.log_id,
             epoch: group.epoch,
             commit: self.store.commit_point(),
@@ -175,36 +218,47 @@ impl<S: State> Writer<S> {
             previous_crc: self.previous_crc,
             body_crc: group.body_crc.clone().finalize(),
         };
-        group.buffer[..lead].copy_from_slice(&self.partial_block);
-        let crc = header.encode(group.position, &mut group.buffer[lead..]);
+        (header.encode(group.position, &mut group.buffer[lead..]), header.next(group.position))
+    }
 
-        let open = self.open.as_ref().expect("it was just opened");
-        let at = group.position - group.segment - lead as u64;
-        let mut end = at + group.buffer.len().next_multiple_of(BLOCK) as u64;
-        if end > open.size && length < SMALL_FRAME_BYTES && self.store.reserve.check().is_ok() {
-            end +=
-                ZEROS_AHEAD_BYTES.min(self.store.options.roll_at_bytes() / 2).next_multiple_of(BLOCK as u64);
+    fn write(&mut self, sealed: &mut Sealed) -> Result<(), WriteError> {
+        let (position, length) = (sealed.cached.position, sealed.cached.frame.len());
+        if self.open.is_none() {
+            let open = self.with_space(|| self.open_segment(sealed.segment, position))?;
+            let synced = self.store.disk.sync_folder(layout::LOG);
+            synced.map_err(|error| self.failure.insert(self.store.fail(&error)).clone())?;
+            self.open = Some(open);
         }
-        group.buffer.resize((end - at) as usize);
-        self.with_space(|| open.file.write_at(&group.buffer, at))?;
+        let open = self.open.as_ref().expect("it was just opened");
+        let at = (position - sealed.segment) / BLOCK as u64 * BLOCK as u64;
+        let mut end = (position - sealed.segment + length as u64).next_multiple_of(BLOCK as u64);
+        if let Some(buffer) = &mut sealed.small_buffer {
+            if end > open.size && self.store.reserve.check().is_ok() {
+                end += ZEROS_AHEAD_BYTES
+                    .min(self.store.options.roll_at_bytes() / 2)
+                    .next_multiple_of(BLOCK as u64);
+            }
+            buffer.resize((end - at) as usize);
+        }
+        let bytes = sealed.small_buffer.as_ref().unwrap_or(&sealed.cached.buffer);
+        self.with_space(|| open.file.write_at(bytes, at))?;
 
         let open = self.open.as_mut().expect("it was just opened");
         open.size = open.size.max(end);
-        (self.previous_crc, self.vouched_to) = (crc, self.synced_to);
-        self.written_to = group.position + length as u64;
-        if length > FrameHeader::BYTES || group.position == group.segment {
+        (self.written_to, self.vouched_to) = (position + length as u64, sealed.vouches_to);
+        if length > FrameHeader::BYTES || position == sealed.segment {
             self.content_to = self.written_to;
         }
         Ok(())
     }
 
-    fn open_segment(&self, group: &Group) -> io::Result<OpenFile> {
-        let (disk, name) = (&*self.store.disk, layout::segment(group.segment));
-        if group.position == group.segment {
+    fn open_segment(&self, base: LogPosition, position: LogPosition) -> io::Result<OpenFile> {
+        let (disk, name) = (&*self.store.disk, layout::segment(base));
+        if position == base {
             self.store.spare.move_to(disk, &name)?;
         }
         let file = disk.open(&name, Access::DirectWrite)?;
-        Ok(OpenFile { base: group.segment, size: file.size()?, file })
+        Ok(OpenFile { base, size: file.size()?, file })
     }
 
     /// Runs `attempt`; on a full disk, once more with the reserve given up.
@@ -218,24 +272,12 @@ impl<S: State> Writer<S> {
             WriteError::Blocked(error.to_string())
         })
     }
+}
 
-    fn commit(&mut self, free_buffer: Option<Aligned>) {
-        let mut core = self.store.core.lock();
-        core.blocked = None;
-        if self.synced_to == self.written_to {
-            core.synced_to = self.content_to;
-        }
-        if !core.ledger.unsealed.is_empty() {
-            self.store.wake_maintenance.notify_one();
-        }
-        if core.used_buffers.len() < MAX_KEPT_BUFFERS {
-            core.used_buffers.extend(free_buffer.filter(|buffer| buffer.capacity() <= MAX_KEPT_BUFFER_BYTES));
-        }
-        self.store.set_commit_point(&mut core, self.written_to);
-        core.waiters.reached(self.written_to, &mut self.ready);
-        drop(core);
-        for waiter in self.ready.drain(..) {
-            let _ = waiter.send(());
+impl<S> Core<S> {
+    fn keep_buffer(&mut self, free: Option<Aligned>) {
+        if self.used_buffers.len() < MAX_KEPT_BUFFERS {
+            self.used_buffers.extend(free.filter(|buffer| buffer.capacity() <= MAX_KEPT_BUFFER_BYTES));
         }
     }
 }

@@ -108,7 +108,7 @@ fn every_request_is_answered_whatever_its_fields_and_body_hold() {
         320,
         351,
         352,
-        request::REPORT,
+        request::RELAY,
     ];
     let mut random = fastrand::Rng::with_seed(5);
     let mut wires = [server.broker(), server.nameserver()].map(Wire::to);

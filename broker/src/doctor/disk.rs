@@ -1,7 +1,7 @@
 //! Whether the disk will go on taking messages, and keeping those that it took.
 
 use apogee_common::remoting::extensions::Finding;
-use apogee_store::{Flush, Options, Usage};
+use apogee_store::{Damage, Flush, Options, Usage, WriteError};
 
 use super::finding;
 
@@ -10,7 +10,10 @@ const FIX: &str =
     "Free or add disk space, or restart the broker with a shorter `--retention` or with a `--max-log-size`.";
 
 pub(super) fn space(usage: &Usage) -> Option<Finding> {
-    if let Some(refusal) = &usage.refusal {
+    // The nameservers report what is wrong with a set.
+    if let Some(refusal) =
+        usage.refusal.as_ref().filter(|why| !matches!(why, WriteError::TooFewReplicas | WriteError::Retiring))
+    {
         return Some(finding("sends-refused", "disk", format!("Sends are refused: {refusal}."), FIX));
     }
     if let Some(failure) = &usage.upkeep_failure {
@@ -35,6 +38,11 @@ pub(super) fn space(usage: &Usage) -> Option<Finding> {
     })
 }
 
+pub(super) fn damage(damage: &Damage) -> Finding {
+    let fix = "Start a replica that has it, or restore the file from a copy. If there is none, see `apogee store salvage`.";
+    finding("log-damaged", "disk", format!("{damage}."), fix)
+}
+
 pub(super) fn durability(options: &Options) -> Option<Finding> {
     (options.flush == Flush::Async).then(|| {
         finding(
@@ -49,7 +57,6 @@ pub(super) fn durability(options: &Options) -> Option<Finding> {
 #[cfg(test)]
 mod tests {
     use apogee_common::Timestamp;
-    use apogee_store::WriteError;
 
     use super::*;
 

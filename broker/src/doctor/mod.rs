@@ -94,6 +94,7 @@ impl Broker {
         report.extend(watch.check(&self.config.name, now));
 
         report.extend(disk::durability(self.store.options()));
+        report.extend(self.unmended.lock().as_ref().map(disk::damage));
         let usage = self.read_disk(|store| store.usage()).await;
         if let Some(usage) = report.unless_failed("disk-filling", usage) {
             report.extend(disk::space(&usage));

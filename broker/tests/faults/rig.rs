@@ -86,7 +86,7 @@ impl Rig {
         options: Options,
         config: Config,
     ) -> Result<Self, apogee_store::Error> {
-        let Opened { store, writer, maintenance } = Store::open(Arc::new(disk.clone()), options)?;
+        let Opened { store, writer, maintenance, .. } = Store::open(Arc::new(disk.clone()), options)?;
         let broker = Broker::new(config, store.clone());
         Ok(Self { disk: disk.clone(), store, broker, writer, maintenance, now: START })
     }

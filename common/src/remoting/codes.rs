@@ -49,8 +49,14 @@ pub mod request {
     pub const READ_GROUP: i32 = 352;
     pub const LITE_PULL: i32 = 361;
     pub const RECALL: i32 = 370;
-    /// Ours: a broker's [`Report`](crate::cluster::Report) to a nameserver.
-    pub const REPORT: i32 = 30001;
+    /// Ours: each of these three opens a [`Channel`](crate::cluster::Channel). From a broker to a nameserver,
+    pub const LINK: i32 = 30001;
+    /// between nameservers,
+    pub const CONSENSUS: i32 = 30002;
+    /// and between the brokers of a set.
+    pub const REPLICATE: i32 = 30003;
+    /// Ours, one-way and first on its connection: a broker is passing its client's requests on.
+    pub const RELAY: i32 = 30004;
     /// Ours, like those below: see `docs/protocol.md`.
     pub const LIST_HELD: i32 = 30010;
     pub const SETTLE_HELD: i32 = 30011;
@@ -83,6 +89,8 @@ pub mod response {
     pub const CANNOT_RECALL: i32 = 604;
     /// Ours: what the request would settle is settled the other way.
     pub const SETTLED_OTHERWISE: i32 = 605;
+    /// The request was not carried out, and should be sent again.
+    pub const GO_AWAY: i32 = 1500;
 }
 
 /// Bits of a pull's `sysFlag`.

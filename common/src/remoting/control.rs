@@ -65,17 +65,35 @@ pub struct ReplicaStatus {
 #[serde(tag = "order", rename_all = "kebab-case")]
 pub enum Order {
     /// With no `to`, the controller chooses an in-sync slave.
-    Handover { set: String, to: Option<String> },
+    Handover {
+        set: String,
+        to: Option<String>,
+    },
     /// Elects a replica that is not in sync; with no `to`, the one with the newest log. Without `force` it
     /// changes nothing, and the reply says what may be lost.
-    Elect { set: String, to: Option<String>, force: bool },
+    Elect {
+        set: String,
+        to: Option<String>,
+        force: bool,
+    },
     /// A draining set is routed for reading only.
-    Drain { set: String, is_draining: bool },
+    Drain {
+        set: String,
+        is_draining: bool,
+    },
     /// Refused while the set holds anything unread or pending, or has no master to say so, unless `force`.
-    RemoveSet { set: String, force: bool },
+    RemoveSet {
+        set: String,
+        force: bool,
+    },
     /// Refused while it runs.
-    RemoveReplica { set: String, replica: String },
-    RemoveNameserver { nameserver: String },
+    RemoveReplica {
+        set: String,
+        replica: String,
+    },
+    RemoveNameserver {
+        nameserver: String,
+    },
     /// Raises the feature level to the highest that every node supports.
     Finalize,
 }

@@ -65,6 +65,10 @@ impl Envelope {
         Self { flag: self.flag | ONE_WAY, ..self }
     }
 
+    pub fn two_way(self) -> Self {
+        Self { flag: self.flag & !Self::default().one_way().flag, ..self }
+    }
+
     pub fn is_response(self) -> bool {
         self.flag & RESPONSE != 0
     }

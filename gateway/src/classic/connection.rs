@@ -1,64 +1,55 @@
-//! One task serves one connection: it handles every frame that a read brought, and answers in one write.
+//! Serves one connection as master: it handles every frame that a read brought, and answers in one write.
 //!
 //! Sends are staged and sequenced together, and their replies held until the commit point passes them. Any
 //! other request is a future, begun in its turn, that only takes a place among the pending if it has to wait.
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::Arc;
-use std::time::Duration;
 
-use apogee_broker::{Broker, Notice, ProducerGroup};
+use apogee_broker::{Notice, ProducerGroup, Term};
 use apogee_common::Malformed;
-use apogee_common::remoting::{Command, Envelope, Header, IDLE_LIMIT, Language, request, response};
+use apogee_common::remoting::{Command, Envelope, Header, IDLE_LIMIT, request, response};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::consume::{is_pull, without_commit};
 use super::dispatch::{self, Client};
-use super::inbox::Inbox;
-use super::outbox::Outbox;
+use super::line::{DRAIN_LIMIT, Ends, Line, Next};
 use super::push::{self, Unconfirmed};
-use super::refusal::Refusal;
+use super::refusal::{Refusal, Telling};
 use super::send::{self, Stage};
 
 /// Requests that wait, most of them held pulls: one for each queue that a consumer reads.
-const MAX_PENDING: usize = 100_000;
-const MAX_PENDING_BYTES: usize = 32 << 20;
+pub(super) const MAX_PENDING: usize = 100_000;
+pub(super) const MAX_PENDING_BYTES: usize = 32 << 20;
 /// A filter takes up to about this many times its text once it is parsed.
 const FILTER_GROWTH: usize = 16;
 /// While this many requests wait for the broker itself, no more frames are handled: each may hold a large answer.
 const MAX_OWED: usize = 32;
-/// How long a connection that is ending may take to deliver what it owes.
-const DRAIN_LIMIT: Duration = Duration::from_secs(5);
-/// It then waits for the peer to close or fall silent: closing with bytes unread would discard our replies.
-const LINGER: Duration = Duration::from_millis(200);
-const MAX_LINGER: Duration = Duration::from_secs(2);
 
 enum Done {
-    /// With the bytes of the request, and its reply if it gets one.
-    Request(usize, Option<Command>),
+    /// With the bytes of the request.
+    Request(usize, Telling),
+    /// It was held when the connection or the term ended.
+    CutShort(usize, Command),
     Checks(ProducerGroup, Vec<Command>),
     Routes,
-    HangUp,
 }
 
 struct Connection<'a> {
     client: &'a Client,
-    /// Cancelled when the broker stops, or this connection does.
+    /// Cancelled when no more requests are taken.
     closing: &'a CancellationToken,
-    inbox: Inbox,
+    line: &'a mut Line,
     header: Header,
     stage: Stage,
-    outbox: Outbox,
     unconfirmed: Unconfirmed,
     /// The groups whose checks are being read.
     checking: BTreeSet<ProducerGroup>,
@@ -71,24 +62,28 @@ struct Connection<'a> {
     /// The next frame adds a message, and the broker has no room for it.
     needs_room: bool,
     is_hanging_up: bool,
+    /// The pulls to be made of the next master, once the term has ended.
+    unanswered: Option<Vec<Command>>,
 }
 
+/// All that it has taken is answered, in the outbox, or back in the inbox by the time it returns.
 pub(super) async fn serve(
-    broker: Arc<Broker>,
-    mut stream: TcpStream,
-    peer: SocketAddr,
-    store_host: SocketAddr,
-    stop: CancellationToken,
-) {
-    let (session, notices) = broker.open_session();
-    let client = Client { session, peer, store_host };
+    term: Term,
+    stream: &mut TcpStream,
+    line: &mut Line,
+    ends: Ends,
+    stop: &CancellationToken,
+) -> io::Result<Next> {
+    let (_using, (session, notices)) = (term.users.token(), term.broker.open_session());
+    let client = Client { session, peer: ends.peer, store_host: ends.store_host };
+    let heartbeat = line.repeated_heartbeat();
+    line.inbox.put_back(heartbeat);
     let mut connection = Connection {
         client: &client,
-        closing: &stop,
-        inbox: Inbox::default(),
+        closing: &stop.child_token(),
+        line,
         header: Header::default(),
         stage: Stage::default(),
-        outbox: Outbox::default(),
         unconfirmed: Unconfirmed::default(),
         checking: BTreeSet::new(),
         pending: FuturesUnordered::new(),
@@ -97,52 +92,59 @@ pub(super) async fn serve(
         publishing: 0,
         needs_room: false,
         is_hanging_up: false,
+        unanswered: None,
     };
-    match connection.run(&mut stream, notices).await {
-        Err(error) if error.kind() != io::ErrorKind::InvalidData => return,
-        Err(error) => tracing::warn!("closed the connection from {peer}: {error}"),
-        Ok(()) => {}
+    let outcome = connection.run(stream, notices, &term.ended).await;
+    match outcome {
+        Err(ref error) if error.kind() != io::ErrorKind::InvalidData => return outcome,
+        Ok(Next::Switch) => {
+            connection.unanswered = Some(Vec::new());
+            connection.drain(stream).await?;
+            connection.line.inbox.put_back(connection.unanswered.take().into_iter().flatten());
+        }
+        _ => drop(timeout(DRAIN_LIMIT, connection.drain(stream)).await),
     }
-    let _ = timeout(DRAIN_LIMIT, connection.drain(&mut stream)).await;
-    drop(connection);
-    drop(client);
-    let _ = stream.shutdown().await;
-    let mut unread = vec![0; 4 << 10];
-    let linger = async { while let Ok(Ok(1..)) = timeout(LINGER, stream.read(&mut unread)).await {} };
-    let _ = timeout(MAX_LINGER, linger).await;
+    outcome.map(|next| if connection.is_hanging_up { Next::Close } else { next })
 }
 
 impl<'a> Connection<'a> {
-    /// Returns when the peer stops sending, or the broker stops.
-    async fn run(&mut self, stream: &mut TcpStream, mut notices: mpsc::Receiver<Notice>) -> io::Result<()> {
+    /// Returns when the peer stops sending, the broker stops, or the term has `ended`.
+    async fn run(
+        &mut self,
+        stream: &mut TcpStream,
+        mut notices: mpsc::Receiver<Notice>,
+        ended: &CancellationToken,
+    ) -> io::Result<Next> {
         let broker = self.client.session.broker();
         let (mut input, output) = stream.split();
         let (mut stopped, mut idle_check) = (pin!(self.closing.cancelled()), pin!(sleep(IDLE_LIMIT / 2)));
-        let mut quiet_checks = 0;
+        // A child, so that connections do not contend for the term's own.
+        let (mut ended, mut quiet_checks) = (pin!(ended.child_token().cancelled_owned()), 0);
         // It outlives the turns of the loop, so that each of them does not leave a waiter behind.
         let mut commit = pin!(OptionFuture::from(None));
         let mut awaited = None;
         loop {
             self.handle_frames().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
             if self.is_hanging_up {
-                return Ok(());
+                return Ok(Next::Close);
             }
-            let was_full = self.outbox.is_full();
-            if self.outbox.write_to(&output)? {
+            let was_full = self.line.outbox.is_full();
+            if self.line.outbox.write_to(&output)? {
                 quiet_checks = 0;
             }
-            let is_full = self.outbox.is_full();
+            let is_full = self.line.outbox.is_full();
             if was_full && !is_full {
                 tokio::task::coop::consume_budget().await;
                 continue;
             }
             if awaited.is_none() && self.publishing == 0 {
-                awaited = self.outbox.awaited();
+                awaited = self.line.outbox.awaited();
                 commit.set(awaited.map(|position| broker.committed(position)).into());
             }
             tokio::select! {
                 biased;
-                () = &mut stopped => return Ok(()),
+                () = &mut stopped => return Ok(Next::Close),
+                () = &mut ended => return Ok(Next::Switch),
                 Some(outcome) = &mut commit, if awaited.is_some() => {
                     awaited = None;
                     self.settle(outcome);
@@ -150,16 +152,16 @@ impl<'a> Connection<'a> {
                 Some(done) = self.owed.next() => self.finish(done),
                 Some(done) = self.pending.next(), if !is_full => {
                     self.finish(done);
-                    while !self.outbox.is_full() && let Some(Some(done)) = self.pending.next().now_or_never() {
+                    while !self.line.outbox.is_full() && let Some(Some(done)) = self.pending.next().now_or_never() {
                         self.finish(done);
                     }
                 }
                 Some(notice) = notices.recv(), if !is_full => self.pass_on(notice),
-                writable = output.writable(), if self.outbox.has_unsent() => writable?,
+                writable = output.writable(), if self.line.outbox.has_unsent() => writable?,
                 () = broker.room(), if self.needs_room => {}
-                read = self.inbox.read_from(&mut input), if self.takes_frames() && !self.needs_room => {
+                read = self.line.inbox.read_from(&mut input), if self.takes_frames() && !self.needs_room => {
                     if read? == 0 {
-                        return Ok(());
+                        return Ok(Next::Close);
                     }
                     quiet_checks = 0;
                 }
@@ -180,43 +182,34 @@ impl<'a> Connection<'a> {
         self.closing.cancel();
         while let Some(done) = self.pending.next().await {
             self.finish(done);
-            if self.outbox.is_full() {
-                self.flush(stream).await?;
+            if self.line.outbox.is_full() && self.unanswered.is_none() {
+                self.line.outbox.flush(stream).await?;
             }
         }
         while let Some(done) = self.owed.next().await {
             self.finish(done);
         }
-        while let Some(position) = self.outbox.awaited() {
+        while let Some(position) = self.line.outbox.awaited() {
             let outcome = self.client.session.broker().committed(position).await;
             self.settle(outcome);
-        }
-        self.flush(stream).await
-    }
-
-    async fn flush(&mut self, stream: &mut TcpStream) -> io::Result<()> {
-        let (_, output) = stream.split();
-        while self.outbox.has_unsent() {
-            output.writable().await?;
-            self.outbox.write_to(&output)?;
         }
         Ok(())
     }
 
     fn settle(&mut self, outcome: Result<(), apogee_broker::Error>) {
         if self.publishing == 0 || outcome.is_err() {
-            self.outbox.release(self.client.session.broker().commit_point());
+            self.line.outbox.release(self.client.session.broker().commit_point());
         }
         if let Err(error) = outcome {
-            self.outbox.refuse_held(&error.into());
+            self.line.outbox.refuse_held(&error.into());
         }
     }
 
     fn pass_on(&mut self, notice: Notice) {
         match notice {
-            Notice::MembersChanged { group } => self.outbox.push(push::rebalance(&group)),
+            Notice::MembersChanged { group } => self.line.outbox.push(push::rebalance(&group)),
             Notice::Reply(reply) => {
-                self.unconfirmed.push(reply).into_iter().for_each(|push| self.outbox.push(push))
+                self.unconfirmed.push(reply).into_iter().for_each(|push| self.line.outbox.push(push))
             }
             Notice::ChecksDue(group) if self.takes_frames() && self.checking.insert(group) => {
                 self.owed.push(
@@ -230,21 +223,35 @@ impl<'a> Connection<'a> {
 
     fn finish(&mut self, done: Done) {
         match done {
-            Done::Request(bytes, reply) => {
+            Done::Request(bytes, telling) => {
                 self.pending_bytes -= bytes;
-                reply.into_iter().for_each(|reply| self.outbox.push(reply));
+                match telling {
+                    Telling::Reply(reply) => self.line.outbox.push(reply),
+                    Telling::Nothing => {}
+                    Telling::HangUp => self.is_hanging_up = true,
+                }
+            }
+            Done::CutShort(bytes, command) => {
+                self.pending_bytes -= bytes;
+                match &mut self.unanswered {
+                    Some(pulls) if is_pull(command.code()) => pulls.push(without_commit(command)),
+                    // Java 4.9 waits out a pull's 30 seconds if its connection merely closes.
+                    _ => self.refuse(
+                        command.header.envelope,
+                        Refusal::new(response::UNAVAILABLE, "the connection is closing"),
+                    ),
+                }
             }
             Done::Checks(group, checks) => {
                 self.checking.remove(&group);
-                checks.into_iter().for_each(|check| self.outbox.push(check));
+                checks.into_iter().for_each(|check| self.line.outbox.push(check));
             }
             Done::Routes => self.publishing -= 1,
-            Done::HangUp => self.is_hanging_up = true,
         }
     }
 
     fn takes_frames(&self) -> bool {
-        !self.outbox.is_full() && self.owed.len() < MAX_OWED
+        !self.line.outbox.is_full() && self.owed.len() < MAX_OWED
     }
 
     /// Handles the frames that are here, until one has to wait for room. Those before a malformed one count.
@@ -260,7 +267,7 @@ impl<'a> Connection<'a> {
 
     /// A send that no frame can hold ends its connection, but its sender still learns the limit.
     fn explain_oversize_send(&mut self) {
-        let waiting = self.inbox.waiting();
+        let waiting = self.line.inbox.waiting();
         if let (Some(length), Ok(body)) = (waiting.first_chunk(), self.header.decode(waiting))
             && send::is_send(self.header.envelope.code)
             && let Some(size) =
@@ -272,7 +279,7 @@ impl<'a> Connection<'a> {
     }
 
     fn handle_frame(&mut self) -> Result<bool, Malformed> {
-        let Some(frame) = self.inbox.peek()? else { return Ok(false) };
+        let Some(frame) = self.line.inbox.peek()? else { return Ok(false) };
         let (length, body) = (frame.len(), self.header.decode(frame)?);
         let envelope = self.header.envelope;
         if envelope.is_response() {
@@ -290,10 +297,12 @@ impl<'a> Connection<'a> {
         } else {
             let command = Command { header: self.header.clone(), body: Bytes::copy_from_slice(body) };
             self.sequence_sends();
+            self.line.note(&command);
             let filter_bytes = command.header.get("subscription").map_or(0, str::len);
             self.begin(command, length + FILTER_GROWTH * filter_bytes);
         }
-        self.inbox.advance(length);
+        self.line.inbox.advance(length);
+        self.line.mark_in_use();
         Ok(true)
     }
 
@@ -301,9 +310,9 @@ impl<'a> Connection<'a> {
         if self.stage.is_empty() {
             return;
         }
-        let (broker, start) = (self.client.session.broker(), self.outbox.held.len());
-        let sequenced = self.stage.sequence(self.client, &mut self.outbox.held);
-        self.outbox.hold(start, sequenced.end);
+        let (broker, start) = (self.client.session.broker(), self.line.outbox.held.len());
+        let sequenced = self.stage.sequence(self.client, &mut self.line.outbox.held);
+        self.line.outbox.hold(start, sequenced.end);
         if sequenced.created_topic {
             self.publishing += 1;
             // The messages are stored whether or not a nameserver is up.
@@ -312,56 +321,42 @@ impl<'a> Connection<'a> {
     }
 
     fn begin(&mut self, command: Command, bytes: usize) {
-        let (client, envelope) = (self.client, command.header.envelope);
+        let (client, closing, envelope) = (self.client, self.closing, command.header.envelope);
         // These wait for other clients. A reply's requester may even be this one, which then has to be read.
-        let is_held = matches!(
-            envelope.code,
-            request::PULL | request::LITE_PULL | request::REPLY | request::REPLY_SHORT
-        );
+        let is_held =
+            is_pull(envelope.code) || matches!(envelope.code, request::REPLY | request::REPLY_SHORT);
         let is_swamped =
             self.pending.len() + self.owed.len() >= MAX_PENDING || self.pending_bytes >= MAX_PENDING_BYTES;
         let mut answer = async move {
             let outcome = match is_swamped {
-                true => Err(Refusal::new(response::BUSY, "this connection has too many requests waiting")),
-                false => dispatch::answer(client, &command).await,
+                true => {
+                    Some(Err(Refusal::new(response::BUSY, "this connection has too many requests waiting")))
+                }
+                false => tokio::select! {
+                    biased;
+                    () = closing.cancelled(), if is_held => None,
+                    outcome = dispatch::answer(client, &command) => Some(outcome),
+                },
             };
             match outcome {
-                // Java 4.9 and C++ take any error here for "no offset", and would skip their backlog.
-                Err(refusal) if envelope.code == request::READ_OFFSET && refusal.is_passing() => Done::HangUp,
-                _ if envelope.is_one_way() => Done::Request(bytes, None),
-                // Go takes any reply to a send-back for success, and would drop the message. After none it retries.
-                Err(_) if envelope.code == request::SEND_BACK && envelope.language == Language::GO => {
-                    Done::Request(bytes, None)
+                Some(outcome) => {
+                    Done::Request(bytes, Telling::of(outcome.unwrap_or_else(Refusal::into_command), envelope))
                 }
-                outcome => Done::Request(
-                    bytes,
-                    Some(outcome.unwrap_or_else(Refusal::into_command).answering(envelope)),
-                ),
+                None => Done::CutShort(bytes, command),
             }
         }
         .boxed();
         self.pending_bytes += bytes;
         match (&mut answer).now_or_never() {
             Some(done) => self.finish(done),
-            None if is_held => {
-                // Java 4.9 waits out a pull's 30 seconds if its connection merely closes.
-                let cut_short = move || {
-                    let refusal = Refusal::new(response::UNAVAILABLE, "the connection is closing");
-                    Done::Request(
-                        bytes,
-                        Some(refusal.into_command().answering(envelope)).filter(|_| !envelope.is_one_way()),
-                    )
-                };
-                let held = self.closing.run_until_cancelled(answer);
-                self.pending.push(held.map(move |done| done.unwrap_or_else(cut_short)).boxed());
-            }
+            None if is_held => self.pending.push(answer),
             None => self.owed.push(answer),
         }
     }
 
     fn refuse(&mut self, request: Envelope, refusal: Refusal) {
         if !request.is_one_way() {
-            self.outbox.push(refusal.into_command().answering(request));
+            self.line.outbox.push(refusal.into_command().answering(request));
         }
     }
 }

@@ -1,15 +1,16 @@
 //! What a consumer asks: to join and leave, to pull, to lock queues, and to read and commit its offsets.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use apogee_broker::{
-    Broker, Filter, Member, Pull, PullStatus, QueueName, Selection, Subscription, YoungQueue,
+    Broker, Filter, Member, Pull, PullStatus, Pulled, QueueName, Selection, Subscription, YoungQueue,
 };
 use apogee_common::remoting::bodies::{
     ConsumerData, FilterCheck, Heartbeat, LockRequest, LocksGranted, MemberList, SubscriptionData,
 };
-use apogee_common::remoting::{Command, FieldError, Header, json, pull_flag, request, response};
+use apogee_common::remoting::{Command, Envelope, FieldError, Header, json, pull_flag, request, response};
 use apogee_common::{QueueId, QueueOffset};
 
 use super::dispatch::{Answer, Client, success};
@@ -28,7 +29,25 @@ pub(super) fn unless_negative(header: &Header, key: &'static str) -> Result<Opti
     Ok(header.optional::<i64>(key)?.and_then(|number| number.try_into().ok()))
 }
 
+pub(super) fn is_pull(code: i32) -> bool {
+    matches!(code, request::PULL | request::LITE_PULL)
+}
+
 pub(super) async fn pull(client: &Client, header: &Header) -> Answer {
+    Ok(pulled(client.session.pull(read_pull(header, client.store_host)?).await?))
+}
+
+/// A pull to be made again. Its consumer may have committed more since it first was.
+pub(super) fn without_commit(pull: Command) -> Command {
+    let flags =
+        pull.header.optional::<i32>("sysFlag").ok().flatten().unwrap_or(0) & !pull_flag::COMMITS_OFFSET;
+    let others = pull.header.fields().filter(|(key, _)| *key != "sysFlag");
+    others
+        .fold(Command::new(pull.header.envelope), |again, (key, value)| again.field(key, value))
+        .field("sysFlag", flags)
+}
+
+pub(super) fn read_pull(header: &Header, store_host: SocketAddr) -> Result<Pull<'_>, Refusal> {
     let flags: i32 = header.optional("sysFlag")?.unwrap_or(0);
     let if_flagged = |flag: i32, key| if flags & flag == 0 { Ok(None) } else { unless_negative(header, key) };
     // Without the flag the header's expression type means nothing: Go says TAG there whatever it subscribed with.
@@ -40,7 +59,7 @@ pub(super) async fn pull(client: &Client, header: &Header) -> Answer {
         Selection::Given(Filter::parse(language, expression)?)
     };
     let max_bytes = unless_negative(header, "maxMsgBytes")?.filter(|bytes| *bytes > 0);
-    let pull = Pull {
+    Ok(Pull {
         from: queue_name(header)?,
         offset: QueueOffset(header.required::<i64>("queueOffset")?.max(0) as u64),
         max_messages: header.required("maxMsgNums")?,
@@ -48,49 +67,61 @@ pub(super) async fn pull(client: &Client, header: &Header) -> Answer {
         selection,
         commit: if_flagged(pull_flag::COMMITS_OFFSET, "commitOffset")?.map(QueueOffset),
         hold: Duration::from_millis(if_flagged(pull_flag::MAY_HOLD, "suspendTimeoutMillis")?.unwrap_or(0)),
-        store_host: client.store_host,
-    };
-    let pulled = client.session.pull(pull).await?;
+        store_host,
+    })
+}
+
+pub(super) fn pulled(pulled: Pulled) -> Command {
     let code = match pulled.status {
         PullStatus::Found => response::SUCCESS,
         PullStatus::NothingNew => response::NOTHING_NEW,
         PullStatus::NothingMatched => response::NOTHING_MATCHED,
         PullStatus::OffsetMoved => response::OFFSET_MOVED,
     };
-    Ok(Command::response(code)
+    Command::response(code)
         .field("nextBeginOffset", pulled.next)
         .field("minOffset", pulled.bounds.first)
         .field("maxOffset", pulled.bounds.next)
-        .field("suggestWhichBrokerId", 0)
-        .body(pulled.records))
+        .field("suggestWhichBrokerId", pulled.ask_next)
+        .body(pulled.records)
 }
 
 /// The reply does not offer short heartbeats, so clients keep sending their subscriptions.
 pub(super) async fn heartbeat(client: &Client, command: &Command) -> Answer {
-    let Heartbeat { client_id, consumer_data_set, producer_data_set } = json::from_slice(&command.body)?;
-    if client_id.is_empty() {
-        return Err(FieldError::Missing("clientID").into());
-    }
-    client.session.produce_as(&client_id, producer_data_set.iter().map(|data| data.group_name.as_str()));
-    let client_id: Arc<str> = client_id.into();
+    let heartbeat = read_heartbeat(command)?;
+    let producer_groups = heartbeat.producer_data_set.iter().map(|data| data.group_name.as_str());
+    client.session.produce_as(&heartbeat.client_id, producer_groups);
+    client.session.heartbeat(memberships(heartbeat, command.header.envelope, client.peer).collect()).await?;
+    Ok(success())
+}
+
+pub(super) fn read_heartbeat(command: &Command) -> Result<Heartbeat, Refusal> {
+    let heartbeat: Heartbeat = json::from_slice(&command.body)?;
+    if heartbeat.client_id.is_empty() { Err(FieldError::Missing("clientID").into()) } else { Ok(heartbeat) }
+}
+
+pub(super) fn memberships(
+    heartbeat: Heartbeat,
+    envelope: Envelope,
+    address: SocketAddr,
+) -> impl Iterator<Item = (String, Member)> {
+    let client_id: Arc<str> = heartbeat.client_id.into();
     let subscription = |data: SubscriptionData| {
         (data.topic, Subscription::new(data.expression_type, data.sub_string, data.sub_version))
     };
-    let membership = |data: ConsumerData| {
+    heartbeat.consumer_data_set.into_iter().map(move |data: ConsumerData| {
         let member = Member {
             client_id: client_id.clone(),
-            address: client.peer,
+            address,
             is_broadcast: data.message_model == "BROADCASTING",
             subscriptions: data.subscription_data_set.into_iter().map(subscription).collect(),
-            language: command.header.envelope.language.name(),
-            version: command.header.envelope.version,
+            language: envelope.language.name(),
+            version: envelope.version,
             consume_type: data.consume_type,
             starts_from: data.consume_from_where,
         };
         (data.group_name, member)
-    };
-    client.session.heartbeat(consumer_data_set.into_iter().map(membership).collect()).await?;
-    Ok(success())
+    })
 }
 
 pub(super) fn leave(client: &Client, header: &Header) -> Answer {

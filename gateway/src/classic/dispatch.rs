@@ -30,7 +30,7 @@ pub(super) fn success() -> Command {
 
 pub(super) async fn answer(client: &Client, command: &Command) -> Answer {
     match command.code() {
-        request::PULL | request::LITE_PULL => consume::pull(client, &command.header).await,
+        code if consume::is_pull(code) => consume::pull(client, &command.header).await,
         // Boxed, so that each held pull is not as large as the largest of these.
         request::END_TRANSACTION => {
             settle::end_transaction(client.session.broker(), &command.header).boxed().await
@@ -39,13 +39,18 @@ pub(super) async fn answer(client: &Client, command: &Command) -> Answer {
     }
 }
 
-async fn answer_rare(client: &Client, command: &Command) -> Answer {
-    let (broker, Command { header, body }) = (client.session.broker(), command);
+pub(super) fn check_body(body: &[u8]) -> Result<(), Refusal> {
     if body.len() > MAX_BODY_BYTES || body.iter().filter(|byte| **byte == b'{').count() > MAX_BODY_OBJECTS {
         return Err(Refusal::invalid(format_args!(
             "the request's body exceeds the limit of {MAX_BODY_BYTES} bytes or {MAX_BODY_OBJECTS} objects"
         )));
     }
+    Ok(())
+}
+
+async fn answer_rare(client: &Client, command: &Command) -> Answer {
+    let (broker, Command { header, body }) = (client.session.broker(), command);
+    check_body(body)?;
     match command.code() {
         request::HEARTBEAT => consume::heartbeat(client, command).await,
         request::LEAVE => consume::leave(client, header),

@@ -5,7 +5,8 @@
 use std::io;
 
 use apogee_common::Malformed;
-use apogee_common::remoting::frame_length;
+use apogee_common::remoting::{Command, frame_length};
+use bytes::Bytes;
 use tokio::io::AsyncReadExt;
 use tokio::net::tcp::ReadHalf;
 
@@ -45,6 +46,22 @@ impl Inbox {
     /// The next frame, if all of it is here.
     pub fn peek(&self) -> Result<Option<&[u8]>, Malformed> {
         Ok(frame_length(self.waiting())?.and_then(|length| self.waiting().get(..length)))
+    }
+
+    /// Takes the next frame, if all of it is here.
+    pub fn take(&mut self) -> Result<Option<Command>, Malformed> {
+        let Some(frame) = self.peek()? else { return Ok(None) };
+        let mut command = Command::default();
+        command.body = Bytes::copy_from_slice(command.header.decode(frame)?);
+        self.advance(frame.len());
+        Ok(Some(command))
+    }
+
+    /// Has these handled before all that is waiting.
+    pub fn put_back(&mut self, commands: impl IntoIterator<Item = Command>) {
+        let mut frames = Vec::new();
+        commands.into_iter().for_each(|command| command.encode(&mut frames));
+        self.bytes.splice(..std::mem::take(&mut self.handled), frames);
     }
 
     pub fn advance(&mut self, frame_length: usize) {

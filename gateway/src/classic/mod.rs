@@ -5,29 +5,33 @@ mod connection;
 mod consume;
 mod dispatch;
 mod inbox;
+mod line;
 mod outbox;
 mod push;
 mod query;
 mod refusal;
+mod relay;
 mod send;
 mod settle;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use apogee_broker::Broker;
+use apogee_broker::Replica;
 use apogee_common::remoting::accept_until;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 /// Serves clients until `stop`, then answers the sends that it has taken, and returns.
 ///
 /// `advertised` goes into message ids, and clients dial it. If its IP is a wildcard, each connection's own
-/// local IP stands in.
+/// local IP stands in. Each connection whose client takes this broker for the master holds a token of `users`.
 pub async fn serve(
-    broker: Arc<Broker>,
+    replica: Arc<Replica>,
     listener: TcpListener,
     advertised: SocketAddr,
+    users: TaskTracker,
     stop: CancellationToken,
 ) {
     accept_until(listener, stop.clone(), |stream, peer| {
@@ -35,7 +39,8 @@ pub async fn serve(
         if let Some(local) = stream.local_addr().ok().filter(|_| advertised.ip().is_unspecified()) {
             store_host.set_ip(local.ip());
         }
-        connection::serve(broker.clone(), stream, peer, store_host, stop.child_token())
+        let ends = line::Ends { peer, store_host };
+        line::serve(replica.clone(), stream, ends, users.clone(), stop.child_token())
     })
     .await;
 }

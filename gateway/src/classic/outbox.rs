@@ -6,6 +6,7 @@ use std::io::{self, IoSlice};
 use apogee_common::LogPosition;
 use apogee_common::remoting::{Command, Header, MAX_FRAME_BYTES, frame_length, response};
 use bytes::{Buf, Bytes};
+use tokio::net::TcpStream;
 use tokio::net::tcp::WriteHalf;
 
 use super::refusal::Refusal;
@@ -46,12 +47,16 @@ impl Outbox {
                 Command::response(response::SYSTEM_ERROR).remark(reason).answering(reply.header.envelope),
             );
         }
-        if reply.body.len() <= MAX_COPIED_BODY_BYTES {
-            return reply.encode(&mut self.ready);
+        self.push_any(reply);
+    }
+
+    pub fn push_any(&mut self, command: Command) {
+        if command.body.len() <= MAX_COPIED_BODY_BYTES {
+            return command.encode(&mut self.ready);
         }
-        reply.encode_header(&mut self.ready);
-        self.chunk_bytes += self.ready.len() + reply.body.len();
-        self.chunks.extend([std::mem::take(&mut self.ready).into(), reply.body]);
+        command.encode_header(&mut self.ready);
+        self.chunk_bytes += self.ready.len() + command.body.len();
+        self.chunks.extend([std::mem::take(&mut self.ready).into(), command.body]);
     }
 
     /// Holds what was added to `held` from `start` on until `position` commits.
@@ -85,6 +90,15 @@ impl Outbox {
             self.push(Command::response(refusal.code).remark(&refusal.reason).answering(header.envelope));
             rest = &rest[length..];
         }
+    }
+
+    pub async fn flush(&mut self, stream: &mut TcpStream) -> io::Result<()> {
+        let (_, output) = stream.split();
+        while self.has_unsent() {
+            output.writable().await?;
+            self.write_to(&output)?;
+        }
+        Ok(())
     }
 
     /// Writes as much as the socket takes without waiting. Returns whether it took any.

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use apogee_broker::Error;
 use apogee_common::Malformed;
-use apogee_common::remoting::{Command, FieldError, response};
+use apogee_common::remoting::{Command, Envelope, FieldError, Language, request, response};
 
 pub(super) struct Refusal {
     pub code: i32,
@@ -20,13 +20,30 @@ impl Refusal {
         Self::new(response::INVALID_PARAMETER, reason)
     }
 
-    /// Whether the same request may well succeed later.
-    pub fn is_passing(&self) -> bool {
-        matches!(self.code, response::BUSY | response::UNAVAILABLE)
-    }
-
     pub fn into_command(self) -> Command {
         Command::response(self.code).remark(self.reason)
+    }
+}
+
+/// What a client is told of a reply. Some would take a refusal for something else.
+pub(super) enum Telling {
+    Reply(Command),
+    Nothing,
+    HangUp,
+}
+
+impl Telling {
+    pub fn of(reply: Command, request: Envelope) -> Self {
+        match (request.code, reply.code()) {
+            // Java 4.9 and C++ take any error here for "no offset", and would skip their backlog.
+            (request::READ_OFFSET, response::BUSY | response::UNAVAILABLE) => Self::HangUp,
+            _ if request.is_one_way() => Self::Nothing,
+            // Go takes any reply to a send-back for success, and would drop the message. After none it retries.
+            (request::SEND_BACK, code) if code != response::SUCCESS && request.language == Language::GO => {
+                Self::Nothing
+            }
+            _ => Self::Reply(reply.answering(request)),
+        }
     }
 }
 

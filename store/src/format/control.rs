@@ -5,12 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Bounds;
 
-/// The highest level that this version understands. A new kind of record is written only under a new level.
-pub(crate) const FEATURE_LEVEL: u32 = 1;
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Control {
-    /// Logged at every start, and restated in a snapshot.
+    /// Logged at every start as master and when the level rises, and restated in a snapshot.
     Epoch { epoch: u64, feature_level: u32 },
     /// Part of a snapshot. A queue's offsets only ever rise to these.
     Queues(Vec<(QueueKey, Bounds)>),

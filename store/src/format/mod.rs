@@ -9,7 +9,7 @@ mod frame;
 mod held;
 mod record;
 
-pub(crate) use control::{Control, FEATURE_LEVEL};
+pub(crate) use control::Control;
 pub(crate) use frame::{FORMAT_VERSION, FrameHeader, SKIP_DISTANCE, flag};
 pub use held::{Fate, Hold, Outcome, Purpose, Rank, Shelf, Ticket};
 pub(crate) use record::{Envelope, Place, Record, kind};
@@ -35,14 +35,14 @@ pub(crate) fn crc_in_context(context: u64, bytes: &[u8]) -> u32 {
 }
 
 /// Appends a CRC to the contents of a small file of the given format version.
-pub(crate) fn seal(version: u64, mut bytes: Vec<u8>) -> Vec<u8> {
+pub fn seal(version: u64, mut bytes: Vec<u8>) -> Vec<u8> {
     let crc = crc_in_context(version, &bytes);
     bytes.extend_from_slice(&crc.to_le_bytes());
     bytes
 }
 
 /// What [`seal`] was given, unless the file is damaged or of another version.
-pub(crate) fn unseal(version: u64, bytes: &[u8]) -> Option<&[u8]> {
+pub fn unseal(version: u64, bytes: &[u8]) -> Option<&[u8]> {
     let (contents, crc) = bytes.split_last_chunk()?;
     (crc_in_context(version, contents) == u32::from_le_bytes(*crc)).then_some(contents)
 }

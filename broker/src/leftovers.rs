@@ -1,0 +1,74 @@
+//! What a set still holds that someone would miss, were it removed.
+
+use apogee_common::{QueueId, names};
+use apogee_store::Purpose;
+
+use crate::transactions::PURPOSES;
+use crate::{Broker, Error};
+
+const MAX_LISTED: usize = 20;
+
+impl Broker {
+    /// Each as a phrase for an operator.
+    pub(crate) async fn leftovers(&self) -> Result<Vec<String>, Error> {
+        // First, so that the bounds count every message that was taken.
+        self.decide(|_| Ok(())).await?;
+        self.decide(|turn| {
+            self.unlogged.log(turn);
+            let (catalog, mut found) = (turn.state(), Vec::new());
+            let transactions = PURPOSES.iter().flat_map(|purpose| turn.stocks(*purpose));
+            found.push((
+                transactions.map(|(_, stock)| stock.count).sum(),
+                "unsettled transactions".to_owned(),
+            ));
+            for (purpose, what) in [(Purpose::Timer, "timers"), (Purpose::DeadLetter, "dead letters")] {
+                for (shelf, stock) in turn.stocks(purpose) {
+                    let topic = catalog.topic_names.get(&shelf.topic()).map_or("", String::as_str);
+                    found.push((stock.count, format!("{what} of `{topic}`")));
+                }
+            }
+            for (id, name) in &catalog.topic_names {
+                if names::is_always_routed(&self.config.cluster, name)
+                    || name.starts_with(names::DEAD_LETTER_PREFIX)
+                {
+                    continue;
+                }
+                let topic = &catalog.topics[name];
+                let unread_by = |group: &str| -> u64 {
+                    let queues = (0..topic.config.queues.count()).map(|queue| topic.queue(QueueId(queue)));
+                    let unread = |queue| {
+                        let (bounds, committed) = (turn.bounds(queue), catalog.committed(group, queue));
+                        bounds.next
+                            - committed
+                                .map_or(bounds.first, |found| found.offset.clamp(bounds.first, bounds.next))
+                    };
+                    queues.map(unread).sum()
+                };
+                let readers = catalog
+                    .readings
+                    .iter()
+                    .filter(|(group, topics)| topics.contains_key(id) && catalog.groups.contains_key(*group));
+                let mut groups = self.members.lock().groups_of(name);
+                groups.extend(readers.map(|(group, _)| group.clone()));
+                if groups.is_empty() {
+                    found.push((unread_by(""), format!("messages of `{name}` that no group has read")));
+                }
+                found.extend(
+                    groups
+                        .iter()
+                        .map(|group| (unread_by(group), format!("messages of `{name}` unread by `{group}`"))),
+                );
+            }
+            found.retain(|(count, _)| *count > 0);
+            let more =
+                found.len().checked_sub(MAX_LISTED + 1).map(|more| format!("and {} more such", more + 1));
+            Ok(found
+                .into_iter()
+                .take(MAX_LISTED)
+                .map(|(count, what)| format!("{count} {what}"))
+                .chain(more)
+                .collect())
+        })
+        .await
+    }
+}

@@ -1,0 +1,80 @@
+//! What a broker has to remember about itself, and cannot keep in a log that is its master's.
+
+use std::io;
+
+use apogee_common::cluster::{GroupId, NodeId};
+use apogee_common::{LogPosition, codec};
+use apogee_store::disk::Disk;
+use apogee_store::{seal, unseal};
+use serde::{Deserialize, Serialize};
+
+const FILE: &str = "replica";
+const DRAFT: &str = "replica.draft";
+const VERSION: u64 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Badge {
+    pub node: NodeId,
+    pub obeys: Option<GroupId>,
+    /// The log that it is meant to hold, and the position at which its copy began.
+    pub log: Option<(u64, LogPosition)>,
+    /// Set before any frame passes between it and another broker.
+    pub is_shared: bool,
+    /// Its log lacks something that was committed, until it reaches this.
+    pub owes: LogPosition,
+    /// Its log is being erased, but for the segments that reach past this.
+    pub erasing: Option<Option<LogPosition>>,
+}
+
+impl Badge {
+    pub fn load(disk: &dyn Disk) -> io::Result<Option<Self>> {
+        let decode = |bytes: Vec<u8>| {
+            unseal(VERSION, &bytes).and_then(|bytes| codec::decode(bytes).ok()).ok_or_else(|| {
+                io::Error::other(format!(
+                    "{} is damaged; if this broker's set has other replicas, start it with an empty --data-dir, and \
+                     otherwise remove that file",
+                    disk.path(FILE)
+                ))
+            })
+        };
+        disk.read(FILE)?.map(decode).transpose()
+    }
+
+    pub fn save(&self, disk: &dyn Disk) -> io::Result<()> {
+        disk.write(DRAFT, &seal(VERSION, codec::encode(self)))?.sync()?;
+        disk.rename(DRAFT, FILE)?;
+        disk.sync_folder("")
+    }
+
+    /// Fails for a log that other brokers may have too, since only their master may add to that.
+    pub fn check_is_alone(disk: &dyn Disk) -> io::Result<()> {
+        if Self::load(disk)?.is_some_and(|badge| badge.is_shared) {
+            return Err(io::Error::other(format!(
+                "this is one replica of a set, and is repaired from the others when it runs; only if none has the \
+                 damaged part, remove {} and the set, and empty the others",
+                disk.path(FILE)
+            )));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// These bytes are on users' disks. If this fails, the format has changed.
+    #[test]
+    fn the_bytes_of_a_badge_are_pinned() {
+        let (log, erasing) = (Some((3, LogPosition(4))), Some(Some(LogPosition(6))));
+        let badge = Badge {
+            node: NodeId(1),
+            obeys: Some(GroupId(2)),
+            log,
+            is_shared: true,
+            owes: LogPosition(5),
+            erasing,
+        };
+        assert_eq!(codec::encode(&badge), [1, 1, 2, 1, 3, 4, 1, 5, 1, 1, 6]);
+    }
+}

@@ -1,0 +1,408 @@
+//! Serves one connection while another broker is master. A classic client asks for its route only every 30
+//! seconds, so what it sends here is passed on, over a connection of its own, or held until there is a master.
+//!
+//! Invariant: a request is sent a second time only if it is a pull, or was not carried out.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use apogee_broker::{MAX_COLD_READS, Member, Replica, Standing};
+use apogee_common::Malformed;
+use apogee_common::remoting::{Command, Envelope, IDLE_LIMIT, Language, request, response};
+use futures_util::future::{BoxFuture, OptionFuture};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::connection::{MAX_PENDING, MAX_PENDING_BYTES};
+use super::consume::{self, is_pull, without_commit};
+use super::dispatch::{check_body, success};
+use super::inbox::Inbox;
+use super::line::{Ends, Line, Next, current_term};
+use super::outbox::Outbox;
+use super::refusal::{Refusal, Telling};
+
+/// How long a request waits for a master. Clients wait three seconds, and then it is better left undone.
+const HOLD_LIMIT: Duration = Duration::from_millis(2800);
+/// How long a master that is no longer one has to answer what it was sent.
+const PARTING_LIMIT: Duration = Duration::from_secs(1);
+const DIAL_LIMIT: Duration = Duration::from_secs(2);
+/// Before a master that was not ready is tried again. The pause doubles up to the second.
+const RETRY_PAUSE: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(100));
+const MAX_BACKLOG_READS: usize = 32;
+
+struct Request {
+    command: Command,
+    since: Instant,
+}
+
+impl Request {
+    fn bytes(&self) -> usize {
+        self.command.body.len()
+            + self.command.header.fields().map(|(key, value)| key.len() + value.len()).sum::<usize>()
+    }
+}
+
+struct Upstream {
+    address: String,
+    stream: TcpStream,
+    inbox: Inbox,
+    outbox: Outbox,
+    /// From then on it is sent nothing more.
+    parting_since: Option<Instant>,
+}
+
+struct Relay<'a> {
+    replica: &'a Replica,
+    line: &'a mut Line,
+    ends: Ends,
+    /// By their order of arrival, which is also their id towards the master.
+    waiting: BTreeMap<u64, Request>,
+    sent: BTreeMap<u64, Request>,
+    arrivals: u64,
+    bytes: usize,
+    upstream: Option<Upstream>,
+    retry_pause: Duration,
+    /// By group, from the client's heartbeat.
+    members: HashMap<String, Arc<Member>>,
+    cold_reads: &'a Semaphore,
+    /// Pulls that this broker tries to answer itself.
+    reads: FuturesUnordered<BoxFuture<'a, (Command, Option<Command>)>>,
+    is_hanging_up: bool,
+}
+
+pub(super) async fn serve(
+    replica: &Replica,
+    standing: &mut watch::Receiver<Standing>,
+    stream: &mut TcpStream,
+    line: &mut Line,
+    ends: Ends,
+    stop: &CancellationToken,
+) -> io::Result<Next> {
+    let cold_reads = &Semaphore::new(MAX_COLD_READS);
+    let (waiting, sent, members, reads) = Default::default();
+    let mut relay = Relay {
+        replica,
+        line,
+        ends,
+        waiting,
+        sent,
+        arrivals: 0,
+        bytes: 0,
+        upstream: None,
+        retry_pause: Duration::ZERO,
+        members,
+        cold_reads,
+        reads,
+        is_hanging_up: false,
+    };
+    let _ = relay.line.heartbeat.clone().map(|heartbeat| relay.learn(&heartbeat));
+    let outcome = relay.run(standing, stream, stop).await;
+    relay.part();
+    let waiting = std::mem::take(&mut relay.waiting).into_values().map(|request| request.command);
+    match outcome {
+        Ok(Next::Switch) if !relay.is_hanging_up => relay.line.inbox.put_back(waiting),
+        _ => waiting.for_each(|command| relay.refuse(&command, "the connection is closing")),
+    }
+    outcome.map(|next| if relay.is_hanging_up { Next::Close } else { next })
+}
+
+impl<'a> Relay<'a> {
+    async fn run(
+        &mut self,
+        standing: &mut watch::Receiver<Standing>,
+        stream: &mut TcpStream,
+        stop: &CancellationToken,
+    ) -> io::Result<Next> {
+        let (mut input, output) = stream.split();
+        let mut dialling: Option<(String, BoxFuture<'static, Option<TcpStream>>)> = None;
+        // Once the client has stopped sending, or this broker is stopping, what is under way is seen through.
+        let (mut ending_since, mut heard_at) = (None::<Instant>, Instant::now());
+        loop {
+            let (is_master, master) = match &*standing.borrow_and_update() {
+                Standing::Relaying(master) => (false, master.clone()),
+                serving => (current_term(serving).is_some(), None),
+            };
+            let takes_frames = !is_master && ending_since.is_none();
+            while takes_frames
+                && self.has_room()
+                && let Some(command) = self.line.inbox.take().map_err(malformed)?
+            {
+                self.take(command);
+            }
+            let (now, had_room) = (Instant::now(), self.has_room());
+            self.tend(master.as_ref(), ending_since.is_some(), now);
+            self.line.outbox.write_to(&output)?;
+            if !had_room && self.has_room() {
+                tokio::task::consume_budget().await;
+                continue;
+            }
+            let is_done = self.upstream.is_none() && self.reads.is_empty();
+            match ending_since {
+                _ if self.is_hanging_up => return Ok(Next::Close),
+                Some(since)
+                    if is_done && (self.waiting.is_empty() || stop.is_cancelled())
+                        || now >= since + HOLD_LIMIT =>
+                {
+                    return Ok(Next::Close);
+                }
+                _ if is_master && is_done => return Ok(Next::Switch),
+                _ if now >= heard_at + IDLE_LIMIT => return Err(io::ErrorKind::TimedOut.into()),
+                _ => {}
+            }
+            let needs_master =
+                !self.waiting.is_empty() || self.line.is_in_use() && self.line.heartbeat.is_some();
+            let wanted = master.filter(|_| self.upstream.is_none() && needs_master && !self.line.is_relayed);
+            if dialling.as_ref().map(|(address, _)| address) != wanted.as_ref() {
+                dialling = wanted.map(|address| (address.clone(), dial(address, self.retry_pause).boxed()));
+            }
+            let deadlines = [
+                self.waiting.values().next().map(|oldest| oldest.since + HOLD_LIMIT),
+                self.upstream
+                    .as_ref()
+                    .and_then(|upstream| upstream.parting_since)
+                    .map(|since| since + PARTING_LIMIT),
+                ending_since.map(|since| since + HOLD_LIMIT),
+            ];
+            let (has_room, has_unsent, is_full) =
+                (self.has_room(), self.line.outbox.has_unsent(), self.line.outbox.is_full());
+            let exchange =
+                OptionFuture::from(self.upstream.as_mut().map(|upstream| upstream.exchange(!is_full)));
+            tokio::select! {
+                biased;
+                () = stop.cancelled(), if ending_since.is_none() => ending_since = Some(now),
+                _ = standing.changed() => self.retry_pause = Duration::ZERO,
+                Some(exchanged) = exchange => {
+                    heard_at = Instant::now();
+                    if exchanged.and_then(|()| self.pass_back().map_err(malformed)).is_err() {
+                        self.part();
+                    }
+                }
+                Some((pull, answer)) = self.reads.next(), if !is_full => match answer {
+                    Some(answer) => self.tell(answer, pull.header.envelope),
+                    None => self.enqueue(pull),
+                },
+                Some(stream) = OptionFuture::from(dialling.as_mut().map(|(_, dialled)| dialled)) => {
+                    self.retry_pause = (2 * self.retry_pause).clamp(RETRY_PAUSE.0, RETRY_PAUSE.1);
+                    let (address, _) = dialling.take().expect("it has just ended");
+                    stream.into_iter().for_each(|stream| self.connect(address.clone(), stream));
+                }
+                writable = output.writable(), if has_unsent => writable?,
+                read = self.line.inbox.read_from(&mut input), if takes_frames && has_room => {
+                    heard_at = Instant::now();
+                    ending_since = (read? == 0).then_some(heard_at);
+                }
+                () = sleep_until(deadlines.into_iter().flatten().fold(heard_at + IDLE_LIMIT, Ord::min)) => {}
+            }
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.waiting.len() + self.sent.len() < MAX_PENDING
+            && self.bytes < MAX_PENDING_BYTES
+            && self.reads.len() < MAX_BACKLOG_READS
+            && !self.line.outbox.is_full()
+            && self.upstream.as_ref().is_none_or(|upstream| !upstream.outbox.is_full())
+    }
+
+    fn take(&mut self, command: Command) {
+        let envelope = command.header.envelope;
+        if envelope.is_response() {
+            return self.upstream.iter_mut().for_each(|upstream| upstream.outbox.push_any(command.clone()));
+        }
+        self.line.note(&command);
+        if self.line.is_relayed {
+            return self.tell(Command::response(response::GO_AWAY), envelope);
+        }
+        let learnt = if envelope.code == request::HEARTBEAT { self.learn(&command) } else { Ok(()) };
+        match (learnt, envelope.code) {
+            (Err(refusal), _) => self.tell(refusal.into_command(), envelope),
+            // Clients send these to every replica. The master hears of them here if it is asked anything else.
+            (_, request::HEARTBEAT | request::LEAVE) if !self.line.is_in_use() => {
+                self.tell(success(), envelope)
+            }
+            (_, code) if is_pull(code) => self.read_backlog(command),
+            _ => self.enqueue(command),
+        }
+    }
+
+    fn learn(&mut self, heartbeat: &Command) -> Result<(), Refusal> {
+        check_body(&heartbeat.body)?;
+        let members = consume::memberships(
+            consume::read_heartbeat(heartbeat)?,
+            heartbeat.header.envelope,
+            self.ends.peer,
+        );
+        self.members = members.map(|(group, member)| (group, member.into())).collect();
+        Ok(())
+    }
+
+    fn read_backlog(&mut self, pull: Command) {
+        let member = pull.header.get("consumerGroup").and_then(|group| self.members.get(group)).cloned();
+        let (broker, store_host, cold_reads) = (self.replica.broker(), self.ends.store_host, self.cold_reads);
+        self.reads.push(Box::pin(async move {
+            let reading = async {
+                let asked = consume::read_pull(&pull.header, store_host).ok()?;
+                broker?.read_backlog(&asked, member.as_deref(), cold_reads).await.map(consume::pulled)
+            };
+            let answer = reading.await;
+            (pull, answer)
+        }));
+    }
+
+    fn enqueue(&mut self, command: Command) {
+        let request = Request { command, since: Instant::now() };
+        (self.arrivals, self.bytes) = (self.arrivals + 1, self.bytes + request.bytes());
+        self.waiting.insert(self.arrivals, request);
+        self.line.mark_in_use();
+    }
+
+    fn connect(&mut self, address: String, stream: TcpStream) {
+        let mut outbox = Outbox::default();
+        let greeting = Command::new(Envelope::request(request::RELAY).one_way());
+        [greeting]
+            .into_iter()
+            .chain(self.line.repeated_heartbeat())
+            .for_each(|command| outbox.push_any(command));
+        self.upstream =
+            Some(Upstream { address, stream, inbox: Inbox::default(), outbox, parting_since: None });
+    }
+
+    /// Sends what waits, if `master` is at the other end. Otherwise it parts as soon as it may.
+    fn tend(&mut self, master: Option<&String>, is_ending: bool, now: Instant) {
+        if let Some(upstream) = &mut self.upstream {
+            if upstream.parting_since.is_none() && Some(&upstream.address) == master {
+                while let Some((number, request)) = self.waiting.pop_first() {
+                    let mut command = request.command.clone();
+                    let envelope = &mut command.header.envelope;
+                    // Each gets an answer, so that it is known whether it was carried out.
+                    *envelope = Envelope { opaque: number as i32, ..envelope.two_way() };
+                    if envelope.code == request::SEND_BACK {
+                        envelope.language = Language::OTHER;
+                    }
+                    upstream.outbox.push_any(command);
+                    self.sent.insert(number, request);
+                }
+            }
+            if is_ending || Some(&upstream.address) != master {
+                upstream.parting_since.get_or_insert(now);
+            }
+            let is_settled = || self.sent.values().all(|request| is_pull(request.command.code()));
+            if upstream.parting_since.is_some_and(|since| now >= since + PARTING_LIMIT || is_settled()) {
+                self.part();
+            }
+        }
+        while let Some(oldest) =
+            self.waiting.first_entry().filter(|oldest| now >= oldest.get().since + HOLD_LIMIT)
+        {
+            let request = oldest.remove();
+            self.bytes -= request.bytes();
+            self.refuse(
+                &request.command,
+                "this broker's set has no master just now; see `apogee cluster status`",
+            );
+        }
+    }
+
+    /// Handles what the master has sent.
+    fn pass_back(&mut self) -> Result<(), Malformed> {
+        while let Some(upstream) = &mut self.upstream
+            && let Some(command) = upstream.inbox.take()?
+        {
+            if !command.header.envelope.is_response() {
+                self.line.outbox.push_any(command);
+                continue;
+            }
+            let age = (self.arrivals as u32).wrapping_sub(command.header.envelope.opaque as u32);
+            let Some((number, request)) = self.sent.remove_entry(&self.arrivals.wrapping_sub(age.into()))
+            else {
+                continue;
+            };
+            if command.code() == response::GO_AWAY {
+                upstream.parting_since.get_or_insert_with(Instant::now);
+                self.wait_again(number, request);
+            } else {
+                (self.bytes, self.retry_pause) = (self.bytes - request.bytes(), Duration::ZERO);
+                self.tell(command, request.command.header.envelope);
+            }
+        }
+        Ok(())
+    }
+
+    fn wait_again(&mut self, number: u64, mut request: Request) {
+        if is_pull(request.command.code()) {
+            self.bytes -= request.bytes();
+            request.command = without_commit(request.command);
+            self.bytes += request.bytes();
+            // It may have been held for long, and nothing is lost by holding it longer.
+            request.since = self.waiting.values().next().map_or_else(Instant::now, |oldest| oldest.since);
+        }
+        self.waiting.insert(number, request);
+    }
+
+    /// Closes the connection to the master.
+    fn part(&mut self) {
+        self.upstream = None;
+        for (number, request) in std::mem::take(&mut self.sent) {
+            if is_pull(request.command.code()) {
+                self.wait_again(number, request);
+            } else {
+                self.bytes -= request.bytes();
+                self.refuse(
+                    &request.command,
+                    "the master was lost before it answered; it may have done as asked",
+                );
+            }
+        }
+    }
+
+    fn refuse(&mut self, command: &Command, reason: &str) {
+        self.tell(Refusal::new(response::UNAVAILABLE, reason).into_command(), command.header.envelope);
+    }
+
+    fn tell(&mut self, reply: Command, request: Envelope) {
+        match Telling::of(reply, request) {
+            Telling::Reply(reply) => self.line.outbox.push(reply),
+            Telling::Nothing => {}
+            Telling::HangUp => self.is_hanging_up = true,
+        }
+    }
+}
+
+impl Upstream {
+    /// Returns once it has written all that it had to, or has read something. Cancel-safe.
+    async fn exchange(&mut self, may_read: bool) -> io::Result<()> {
+        let (mut input, output) = self.stream.split();
+        let had_unsent = self.outbox.has_unsent();
+        loop {
+            self.outbox.write_to(&output)?;
+            if had_unsent && !self.outbox.has_unsent() {
+                return Ok(());
+            }
+            tokio::select! {
+                read = self.inbox.read_from(&mut input), if may_read => {
+                    return if read? == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) };
+                }
+                writable = output.writable(), if had_unsent => writable?,
+                else => std::future::pending().await,
+            }
+        }
+    }
+}
+
+async fn dial(address: String, pause: Duration) -> Option<TcpStream> {
+    if !pause.is_zero() {
+        sleep(pause).await;
+    }
+    let stream = timeout(DIAL_LIMIT, TcpStream::connect(address)).await.ok()?.ok()?;
+    stream.set_nodelay(true).ok().map(|()| stream)
+}
+
+fn malformed(error: Malformed) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, error)
+}
