@@ -193,7 +193,7 @@ impl Broker {
             return Err(Error::Forbidden(format!("the topic `{name}` does not permit sends")));
         }
         // Java sends each retry of a message under the same id.
-        request.is_deduplicated =
+        request.is_deduplicated |=
             repeats::is_on(&self.config, &topic.config) && !names::belongs_to_group(name);
         let queue = match request.queue {
             _ if name.starts_with(names::DEAD_LETTER_PREFIX) => QueueId(0),

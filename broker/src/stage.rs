@@ -37,6 +37,8 @@ pub struct Outgoing<'a> {
     pub size: usize,
     /// A batch's own properties. They are not stored, but may ask for what we must refuse.
     pub batch_properties: Option<&'a [u8]>,
+    /// Its producer may send it again, and asks that it be stored once whatever its topic says.
+    pub is_deduplicated: bool,
 }
 
 /// Staged requests. Reuse one, and a send allocates nothing.

@@ -135,8 +135,15 @@ impl Broker {
 
     /// A queue that does not exist is an empty one: clients ask while a topic is still being created.
     pub async fn queue_bounds(&self, topic: &str, queue: QueueId) -> Result<Bounds, Error> {
-        let bounds =
-            |turn: &Turn<'_>| turn.state().topics.get(topic).map(|topic| turn.bounds(topic.queue(queue)));
-        self.decide(|turn| Ok(bounds(turn).unwrap_or_default())).await
+        self.decide(|turn| Ok(bounds_of(turn, topic, queue))).await
     }
+
+    /// [`Self::queue_bounds`] as this replica has them, master or not. The topic's deletion may not be committed.
+    pub fn committed_bounds(&self, topic: &str, queue: QueueId) -> Bounds {
+        bounds_of(&self.store.sequencer(), topic, queue)
+    }
+}
+
+fn bounds_of(turn: &Turn<'_>, topic: &str, queue: QueueId) -> Bounds {
+    turn.state().topics.get(topic).map(|topic| turn.bounds(topic.queue(queue))).unwrap_or_default()
 }

@@ -197,6 +197,7 @@ impl Nameserver {
                 let topic = header.text("topic")?;
                 let is_standard = header.envelope.version >= READS_STANDARD_JSON
                     || header.is_true("acceptStandardJsonOnly");
+                let success = success.field("featureLevel", facts.level());
                 match routes.route(topic, from) {
                     Some(route) if is_standard => success.body(json::to_standard_vec(&route)),
                     Some(route) => success.body(json::to_vec(&route)),

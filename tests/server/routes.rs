@@ -45,11 +45,22 @@ fn routes_follow_a_restarted_nameserver_and_brokers_that_die_or_freeze() {
 }
 
 #[test]
-fn a_second_broker_cannot_take_a_name_that_is_in_use() {
-    let first = Server::serve(&[]);
-    let second = Server::start_broker("broker-a", first.nameserver(), &[]);
-    wait_until("the refusal", || second.log().contains("already registered as `broker-a`"));
-    assert_eq!(Wire::to(first.nameserver()).route("TBW102"), [first.broker()]);
+fn a_broker_with_another_log_cannot_take_a_name_that_is_in_use_and_is_left_untouched() {
+    let (first, elsewhere) = (Server::serve(&[]), Server::start_nameserver(&[]));
+    let mut other = Server::start_broker("broker-a", elsewhere.nameserver(), &[]);
+    Wire::to(other.broker()).ok(send("orders", 0, "only here"));
+    other.terminate();
+    let segment = other.data_dir().join("commitlog/00000000000000000000.log");
+    let before = std::fs::read(&segment).unwrap();
+    let mut second = Server::start_broker("broker-a", first.nameserver(), &[]);
+    second.kill();
+    std::fs::remove_dir_all(second.data_dir()).unwrap();
+    std::fs::rename(other.data_dir(), second.data_dir()).unwrap();
+    second.restart();
+    wait_until("the refusal", || second.log().contains("holds another log than that of the set `broker-a`"));
+    assert_eq!(Wire::to(first.nameserver()).route("orders"), [""; 0]);
+    second.terminate();
+    assert!(std::fs::read(second.data_dir().join("commitlog/00000000000000000000.log")).unwrap() == before);
 }
 
 #[test]

@@ -84,6 +84,7 @@ impl Caller {
             max_retries: None,
             size: body.len(),
             batch_properties: None,
+            is_deduplicated: false,
         };
         let item = Item { flag: 0, body: body.as_bytes(), properties: properties.as_bytes() };
         self.broker.stage(&mut sends, &outgoing, [Ok(item)].into_iter())?;

@@ -118,6 +118,7 @@ impl Rig {
             max_retries: None,
             size: 0,
             batch_properties: None,
+            is_deduplicated: false,
         };
         let keys: Vec<_> =
             bodies.iter().map(|body| format!("KEYS\u{1}{}", body.split(' ').next().unwrap())).collect();

@@ -195,7 +195,11 @@ impl<'a> Relay<'a> {
                 writable = output.writable(), if has_unsent => writable?,
                 read = self.line.inbox.read_from(&mut input), if takes_frames && has_room => {
                     heard_at = Instant::now();
-                    ending_since = (read? == 0).then_some(heard_at);
+                    if read? == 0 {
+                        ending_since = Some(heard_at);
+                        // Its client may have given up long ago, while this process was frozen, and asked elsewhere.
+                        self.give_up(|request| !request.command.header.envelope.is_one_way(), "the connection is closing");
+                    }
                 }
                 () = sleep_until(deadlines.into_iter().flatten().fold(heard_at + IDLE_LIMIT, Ord::min)) => {}
             }
@@ -358,6 +362,13 @@ impl<'a> Relay<'a> {
                     "the master was lost before it answered; it may have done as asked",
                 );
             }
+        }
+    }
+
+    fn give_up(&mut self, is_in_vain: impl Fn(&Request) -> bool, reason: &str) {
+        for (_, request) in Vec::from_iter(self.waiting.extract_if(.., |_, request| is_in_vain(request))) {
+            self.bytes -= request.bytes();
+            self.refuse(&request.command, reason);
         }
     }
 

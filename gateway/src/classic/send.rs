@@ -78,6 +78,7 @@ fn read<'a>(
         max_retries: None,
         size: body.len(),
         batch_properties: None,
+        is_deduplicated: false,
     };
     let mut item = Item { flag: 0, body, properties: &[] };
     // C++ clients send batches under the other two codes, so the field decides too.
@@ -101,6 +102,7 @@ fn read<'a>(
                 outgoing.max_retries = Some(Header::parse("maxReconsumeTimes", value)?)
             }
             "m" | "batch" => is_batch |= Header::truth(value),
+            "deduplicate" => outgoing.is_deduplicated = Header::truth(value),
             _ => {}
         }
     }

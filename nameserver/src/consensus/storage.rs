@@ -373,7 +373,12 @@ mod tests {
             ..Saved::default()
         };
         let mut bytes = encode(&saved);
-        assert_eq!(bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>(), "PINNED");
+        assert_eq!(
+            bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>(),
+            "41504e530100000039f85cf9010102010101010005000101000001010101020101010101016e02010102010001730101020163030909\
+             09090909090909090909090909090405000607010501016101017a01010508000001000101017803010103010102040101040102030000\
+             000000000000"
+        );
         assert!(decode(&bytes).is_some());
         bytes[20] ^= 1;
         assert!(decode(&bytes).is_none());
