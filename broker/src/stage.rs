@@ -216,8 +216,8 @@ impl Broker {
         }
         let topic = sends.topics.len()..sends.topics.len() + outgoing.topic.len();
         sends.topics.push_str(outgoing.topic);
-        let Outgoing { queue, new_topic_queues, max_retries, .. } = *outgoing;
-        let (messages, is_deduplicated, outcome) = (first..sends.messages.len(), false, Ok(()));
+        let Outgoing { queue, new_topic_queues, max_retries, is_deduplicated, .. } = *outgoing;
+        let (messages, outcome) = (first..sends.messages.len(), Ok(()));
         sends.requests.push(Request {
             topic,
             queue,

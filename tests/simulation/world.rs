@@ -183,7 +183,7 @@ impl World {
             while position < segment.end {
                 let frames = store
                     .stored_frames(position, segment.end)
-                    .inspect_err(|_| drop(store.take_suspect()))
+                    .inspect_err(|_| _ = store.take_suspect())
                     .ok()??;
                 bytes.extend_from_slice(&frames);
                 position = frames.next();

@@ -55,6 +55,7 @@ impl Clinic {
             max_retries: None,
             size: 0,
             batch_properties: None,
+            is_deduplicated: false,
         };
         let (properties, mut sends) =
             (properties.replace('=', "\u{1}").replace(',', "\u{2}"), Sends::default());

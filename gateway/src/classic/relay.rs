@@ -301,15 +301,9 @@ impl<'a> Relay<'a> {
                 self.part();
             }
         }
-        while let Some(oldest) =
-            self.waiting.first_entry().filter(|oldest| now >= oldest.get().since + HOLD_LIMIT)
-        {
-            let request = oldest.remove();
-            self.bytes -= request.bytes();
-            self.refuse(
-                &request.command,
-                "this broker's set has no master just now; see `apogee cluster status`",
-            );
+        let is_late = |request: &Request| now >= request.since + HOLD_LIMIT;
+        if self.waiting.values().next().is_some_and(is_late) {
+            self.give_up(is_late, "this broker's set has no master just now; see `apogee cluster status`");
         }
     }
 
