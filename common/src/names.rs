@@ -74,6 +74,15 @@ fn check(what: &'static str, name: &str, limit: usize) -> Result<(), NameError> 
     }
 }
 
+/// Clients need routes for these before anything has been sent to them, which creates them.
+pub fn always_routed(cluster: &str) -> [String; 2] {
+    [TRACE_TOPIC.into(), reply_topic(cluster)]
+}
+
+pub fn is_always_routed(cluster: &str, topic: &str) -> bool {
+    topic == TRACE_TOPIC || topic.strip_prefix(cluster) == Some(REPLY_SUFFIX)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -91,13 +100,4 @@ mod tests {
         assert!(matches!(check_topic("../orders"), Err(NameError::Character { found: '.', .. })));
         assert_eq!(check_topic("shop%orders_v2|eu-1"), Ok(()));
     }
-}
-
-/// Clients need routes for these before anything has been sent to them, which creates them.
-pub fn always_routed(cluster: &str) -> [String; 2] {
-    [TRACE_TOPIC.into(), reply_topic(cluster)]
-}
-
-pub fn is_always_routed(cluster: &str, topic: &str) -> bool {
-    topic == TRACE_TOPIC || topic.strip_prefix(cluster) == Some(REPLY_SUFFIX)
 }

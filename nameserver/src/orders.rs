@@ -249,8 +249,7 @@ impl Nameserver {
                     "`{replica}` was the last master of `{name}`; first see `apogee cluster elect {name}`"
                 ));
             }
-            set.members.remove(&node);
-            set.in_sync.remove(&node);
+            set.remove(node);
             Ok(set)
         };
         let set = self.amend(name, remove, |_, now| !now.members.contains_key(&node)).await?;

@@ -68,7 +68,9 @@ impl Faults {
                 "power cut"
             }
             8 => {
-                let is_moving = world.random.bool();
+                // A nameserver with both a new disk and a new address is one more, and the majority changes.
+                let is_moving =
+                    world.random.bool() && self.harmed.is_none_or(|harmed| !NAMESERVERS.contains(&harmed));
                 for host in all {
                     world.cut_power(host);
                     is_moving.then(|| world.move_host(host));
@@ -155,15 +157,17 @@ impl Faults {
         world.note(format_args!("{what} (host{host})"));
     }
 
+    /// What the nameservers say may be a moment old, and for longer on a bad network.
+    fn is_over_harm(&self, world: &World) -> bool {
+        let is_calm = world.network.borrow().blocked.is_empty() && world.network.borrow().delays.is_empty();
+        is_calm
+            && world.is_healthy()
+            && (self.harmed.is_none() || world.now() > self.harmed_at + 300 && world.logs_are_equal())
+    }
+
     fn harm_disk(&mut self, world: &mut World, host: Host) -> &'static str {
         let is_broker = world.brokers().contains(&host);
-        // What the nameservers say may be a moment old.
-        let has_recovered = self.harmed.is_none_or(|harmed| {
-            world.now() > self.harmed_at + 300
-                && (NAMESERVERS.contains(&harmed) || world.log_of(harmed, Default::default()).is_some())
-        });
-        let is_calm = world.network.borrow().blocked.is_empty() && world.network.borrow().delays.is_empty();
-        if !has_recovered || !is_calm || !world.is_healthy() {
+        if !self.is_over_harm(world) {
             self.backup =
                 is_broker.then(|| (host, world.nodes[host].disk.after_kill())).or(self.backup.take());
             return "take a backup";
@@ -215,5 +219,20 @@ pub fn heal(world: &mut World, except: Option<[Host; 2]>) {
     for host in all.filter(|host| !except.contains(host)) {
         (world.nodes[host].disk_speed, world.nodes[host].pace) = (1.0, TICK);
         revive(world, host);
+    }
+}
+
+/// Does as an operator would about each node that has come back with both a new disk and a new address.
+pub fn remove_the_replaced(world: &mut World) {
+    let Some(mut status) = world.status(0).filter(|_| world.now().is_multiple_of(7)) else { return };
+    let replicas = status.sets.pop().into_iter().flat_map(|set| set.replicas).map(|replica| replica.node);
+    for (nodes, count) in
+        [(status.nameservers, NAMESERVERS.len()), (replicas.collect(), world.brokers().len())]
+    {
+        let (down, up): (Vec<_>, Vec<_>) = nodes.into_iter().partition(|node| node.state == "down");
+        for node in down.into_iter().filter(|_| up.len() == count) {
+            order(world, Order::RemoveNameserver { nameserver: node.id.clone() });
+            order(world, Order::RemoveReplica { set: "broker-a".into(), replica: node.id });
+        }
     }
 }

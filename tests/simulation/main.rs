@@ -17,8 +17,11 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::prelude::*;
 
-use crate::faults::{Faults, heal};
+use crate::faults::{Faults, heal, remove_the_replaced};
 use crate::world::{NAMESERVERS, World};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const USUAL_SEEDS: u64 = 40;
 
@@ -44,6 +47,7 @@ fn keep_healed_until(
     world.note(format_args!("healing all but {except:?}, until {what}"));
     world.run_until(what, |world| {
         heal(world, except);
+        remove_the_replaced(world);
         check(world)
     });
 }

@@ -66,7 +66,10 @@ impl Stable for File {
 
 /// A store's workers, which run only when the node steps them.
 #[derive(Clone, Default)]
-struct Stepped(Arc<Mutex<Option<(Opened<Catalog>, Option<DropGuard>)>>>);
+struct Stepped(Arc<Mutex<Option<Running>>>);
+
+/// Dropping the guard says that the writer has failed.
+type Running = (Opened<Catalog>, Option<DropGuard>);
 
 impl Workers for Stepped {
     fn stop(self: Box<Self>) -> Result<(), WriteError> {
@@ -134,13 +137,13 @@ impl Node {
         let seed = RngSeed::from_bytes(&random.u64(..).to_le_bytes());
         let runtime =
             Builder::new_current_thread().enable_time().start_paused(true).rng_seed(seed).build().unwrap();
-        let (program, main) = runtime.block_on(async {
+        let started = runtime.block_on(async {
             match settings.store.clone() {
-                None => self.start_nameserver(settings),
+                None => Some(self.start_nameserver(settings)),
                 Some(options) => self.start_broker(settings, options).await,
             }
         });
-        self.process = Some(Process { program, main, runtime });
+        self.process = started.map(|(program, main)| Process { program, main, runtime });
     }
 
     fn start_nameserver(&self, settings: Settings) -> (Program, JoinHandle<Result<(), String>>) {
@@ -162,7 +165,7 @@ impl Node {
         &self,
         settings: Settings,
         store: Options,
-    ) -> (Program, JoinHandle<Result<(), String>>) {
+    ) -> Option<(Program, JoinHandle<Result<(), String>>)> {
         let (stepped, stop) = (Stepped::default(), CancellationToken::new());
         let slot = stepped.clone();
         let setup = Setup {
@@ -178,15 +181,12 @@ impl Node {
             nameservers: settings.nameservers,
             is_lone: false,
         };
-        let (replica, recovered) =
-            Replica::open(setup).await.expect("a replica opens whatever befell its disk");
+        let opened = Some(Replica::open(setup).await).filter(|_| !self.disk.lost_power())?;
+        let (replica, recovered) = opened.expect("a replica opens whatever befell its disk");
         let program = Program::Broker(replica.clone(), stepped, stop.clone());
-        (
-            program,
-            tokio::spawn(async move {
-                replica.run(recovered, stop, async {}).await.map_err(|error| error.to_string())
-            }),
-        )
+        let running =
+            async move { replica.run(recovered, stop, async {}).await.map_err(|error| error.to_string()) };
+        Some((program, tokio::spawn(running)))
     }
 
     pub fn kill(&mut self) {

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use apogee_broker::{Broker, Standing};
-use apogee_common::LogPosition;
 use apogee_common::remoting::control::ClusterStatus;
+use apogee_store::disk::Disk;
 use apogee_store::{Flush, Options};
 use fastrand::Rng;
 
@@ -175,31 +175,26 @@ impl World {
             && NAMESERVERS.map(|host| self.status(host)).all(|status| status.is_some_and(is_whole))
     }
 
-    /// The committed log from `from` on, as a broker's disk has it. `None` if it is damaged.
-    pub fn log_of(&self, host: Host, from: LogPosition) -> Option<Vec<u8>> {
-        let (store, mut bytes) = (self.nodes[host].store()?, Vec::new());
-        for segment in store.committed_segments().into_iter().filter(|segment| segment.start >= from) {
-            let mut position = segment.start;
-            while position < segment.end {
-                let frames = store
-                    .stored_frames(position, segment.end)
-                    .inspect_err(|_| _ = store.take_suspect())
-                    .ok()??;
-                bytes.extend_from_slice(&frames);
-                position = frames.next();
-            }
-        }
-        Some(bytes)
-    }
-
+    /// Whether the brokers' files hold the same bytes, as far as all retain them and know them to be committed.
     pub fn logs_are_equal(&self) -> bool {
-        let starts = self.brokers().map(|host| Some(self.nodes[host].store()?.sequencer().start()));
-        let Some(start) = starts.collect::<Option<Vec<_>>>().and_then(|starts| starts.into_iter().max())
+        let Some(stores) = self.brokers().map(|host| self.nodes[host].store()).collect::<Option<Vec<_>>>()
         else {
             return false;
         };
-        let logs: Vec<_> = self.brokers().map(|host| self.log_of(host, start)).collect();
-        logs.iter().all(|log| log.is_some() && *log == logs[0])
+        let start = stores.iter().map(|store| store.sequencer().start()).max().unwrap_or_default();
+        let shortest = stores.iter().min_by_key(|store| store.commit_point()).unwrap();
+        shortest
+            .committed_segments()
+            .into_iter()
+            .filter(|segment| segment.start >= start && !segment.is_empty())
+            .all(|segment| {
+                let copies = self.brokers().map(|host| {
+                    let disk: &dyn Disk = &self.nodes[host].disk;
+                    let bytes = disk.read(&format!("commitlog/{:020}.log", segment.start.0)).unwrap()?;
+                    Some(bytes.get(..(segment.end - segment.start) as usize)?.to_vec())
+                });
+                copies.reduce(|one, other| one.filter(|one| Some(one) == other.as_ref())).flatten().is_some()
+            })
     }
 
     pub fn audit(&mut self) {

@@ -198,8 +198,7 @@ mod tests {
 
     /// Of three members, with 0 as master.
     fn set(version: u64, in_sync: &[u64]) -> Set {
-        let member =
-            |number| (NodeId(number), Member { number, address: String::new(), zone: None, counts: true });
+        let member = |number| (NodeId(number), Member { number, address: String::new(), zone: None });
         Set {
             version,
             cluster: String::new(),
@@ -212,6 +211,7 @@ mod tests {
             floor: LogPosition(0),
             members: (0..3).map(member).collect(),
             in_sync: in_sync.iter().map(|node| (NodeId(*node), Run(0))).collect(),
+            size: 3,
             successor: None,
             policy: Policy::default(),
             phase: Phase::Open,

@@ -30,6 +30,9 @@ pub struct Set {
     pub floor: LogPosition,
     pub members: BTreeMap<NodeId, Member>,
     pub in_sync: InSync,
+    /// The most members that have been in sync at once. The majority is of these, so that neither adding a
+    /// replica nor replacing one stops a send.
+    pub size: u32,
     /// The master is to hand over to this slave.
     pub successor: Option<NodeId>,
     pub policy: Policy,
@@ -43,8 +46,6 @@ pub struct Member {
     /// As it last advertised it.
     pub address: String,
     pub zone: Option<String>,
-    /// Once it has been in sync it counts towards the majority, so that adding a replica stops no send.
-    pub counts: bool,
 }
 
 /// The master's settings for the set.
@@ -104,12 +105,13 @@ impl Set {
     }
 
     pub fn min_in_sync(&self) -> u32 {
-        self.policy.min_in_sync.unwrap_or(
-            match self.members.values().filter(|member| member.counts).count() {
-                ..=2 => 1,
-                count => count as u32 / 2 + 1,
-            },
-        )
+        self.policy.min_in_sync.unwrap_or(if self.size <= 2 { 1 } else { self.size / 2 + 1 })
+    }
+
+    pub fn remove(&mut self, node: NodeId) {
+        self.members.remove(&node);
+        self.in_sync.remove(&node);
+        self.size = self.size.min(self.members.len() as u32);
     }
 
     /// Whether copies on these replicas are enough to acknowledge a message.

@@ -340,7 +340,7 @@ mod tests {
     /// These bytes are on users' disks. If this fails, the format has changed.
     #[test]
     fn the_bytes_of_the_file_are_pinned() {
-        let member = Member { number: 1, address: "a".into(), zone: Some("z".into()), counts: true };
+        let member = Member { number: 1, address: "a".into(), zone: Some("z".into()) };
         let set = Set {
             version: 2,
             cluster: "c".into(),
@@ -353,6 +353,7 @@ mod tests {
             floor: LogPosition(7),
             members: [(NodeId(5), member)].into(),
             in_sync: [(NodeId(5), Run(8))].into(),
+            size: 1,
             successor: None,
             policy: Policy::default(),
             phase: Phase::Draining(vec!["x".into()]),
@@ -375,9 +376,9 @@ mod tests {
         let mut bytes = encode(&saved);
         assert_eq!(
             bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>(),
-            "41504e530100000039f85cf9010102010101010005000101000001010101020101010101016e02010102010001730101020163030909\
-             09090909090909090909090909090405000607010501016101017a01010508000001000101017803010103010102040101040102030000\
-             000000000000"
+            "41504e5301000000783e0a38010102010101010005000101000001010101020101010101016e0201010201000173\
+             010102016303090909090909090909090909090909090405000607010501016101017a0105080100000100010101\
+             7803010103010102040101040102030000000000000000"
         );
         assert!(decode(&bytes).is_some());
         bytes[20] ^= 1;

@@ -111,7 +111,7 @@ pub(crate) fn force(scene: &Scene<'_>, winner: &Registration) -> Set {
     let known = scene.set.filter(|set| set.phase != Phase::Removed);
     let mut next =
         known.map_or_else(|| super::founding::new_set(scene, winner), |set| crown(scene, set, winner));
-    super::upkeep::enrol(&mut next, winner).counts = true;
+    super::upkeep::enrol(&mut next, winner);
     (next.in_sync, next.is_forced) = ([(winner.identity.node, winner.identity.run)].into(), true);
     skip_lost_positions(scene, &mut next);
     next

@@ -25,11 +25,12 @@ pub(super) fn new_set(scene: &Scene<'_>, founder: &Registration) -> Set {
         floor: LogPosition(0),
         members: Default::default(),
         in_sync: [(identity.node, identity.run)].into(),
+        size: 1,
         successor: None,
         policy: identity.policy.clone(),
         phase: Phase::Open,
     };
-    enrol(&mut set, founder).counts = true;
+    enrol(&mut set, founder);
     set
 }
 

@@ -1,8 +1,9 @@
 //! The changes to a set that its master lives through: who is in it, who is in sync, and who follows on.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use apogee_common::cluster::{Member, NodeId, Phase, Role, Set, Wish};
+use apogee_common::cluster::{Member, Phase, Role, Set, Wish};
 
 use super::election::{candidates, crown, has_kept_running, merit};
 use super::{Decision, Scene};
@@ -26,13 +27,8 @@ pub(super) fn grant_wish(scene: &Scene<'_>, set: &Set) -> Option<Decision> {
     let mut next = set.clone();
     match wish {
         Wish::InSync(in_sync) if in_sync.get(&set.master) == set.in_sync.get(&set.master) => {
-            next.in_sync = in_sync.clone();
-            for node in in_sync.keys() {
-                let member = next.members.get_mut(node)?;
-                if !std::mem::replace(&mut member.counts, true) {
-                    replace_absent(scene, &mut next, *node);
-                }
-            }
+            in_sync.keys().all(|node| set.members.contains_key(node)).then_some(())?;
+            (next.in_sync, next.size) = (in_sync.clone(), set.size.max(in_sync.len() as u32));
         }
         Wish::HandOver => {
             let successor = successors(scene, set)
@@ -50,26 +46,18 @@ pub(super) fn grant_wish(scene: &Scene<'_>, set: &Set) -> Option<Decision> {
     Some(Decision::now(next, "the master asks for it"))
 }
 
-/// A replica that is in sync for the first time takes the place of one that was at its address, and is gone.
-fn replace_absent(scene: &Scene<'_>, set: &mut Set, newcomer: NodeId) {
-    let address = &set.members[&newcomer].address;
-    let is_replaced = |(node, member): &(&NodeId, &Member)| {
-        member.address == *address && !scene.present.contains_key(node) && !set.in_sync.contains_key(node)
-    };
-    if let Some(replaced) = set.members.iter().find(is_replaced).map(|(node, _)| *node) {
-        set.members.remove(&replaced);
-    }
-}
-
 /// Makes a broker a member, or notes where it is now.
-pub(super) fn enrol<'a>(set: &'a mut Set, broker: &Registration) -> &'a mut Member {
+pub(super) fn enrol(set: &mut Set, broker: &Registration) {
     let number = (1..)
         .find(|number| set.members.values().all(|member| member.number != *number))
         .expect("few are taken");
-    let new = || Member { number, address: String::new(), zone: None, counts: false };
+    let new = || Member { number, address: String::new(), zone: None };
     let member = set.members.entry(broker.identity.node).or_insert_with(new);
     (member.address, member.zone) = (broker.own_address().clone(), broker.identity.zone.clone());
-    member
+}
+
+fn is_wildcard(address: &str) -> bool {
+    address.parse().is_ok_and(|address: SocketAddr| address.ip().is_unspecified())
 }
 
 pub(super) fn update_members(scene: &Scene<'_>, set: &Set) -> Option<Decision> {
@@ -79,11 +67,15 @@ pub(super) fn update_members(scene: &Scene<'_>, set: &Set) -> Option<Decision> {
             enrol(&mut next, broker);
         }
     }
-    // One that never got in sync, and whose address another has taken, is not coming back.
-    let is_taken = |address: &String| scene.present.values().any(|broker| broker.own_address() == address);
-    next.members.retain(|node, member| {
-        member.counts || scene.present.contains_key(node) || !is_taken(&member.address)
-    });
+    // One whose address another has taken is most likely replaced. If it does come back, it joins anew.
+    let is_taken = |address: &String| {
+        scene.present.values().any(|broker| broker.own_address() == address) && !is_wildcard(address)
+    };
+    for (node, member) in set.members.iter().filter(|(node, _)| !scene.present.contains_key(node)) {
+        if is_taken(&member.address) && !set.in_sync.contains_key(node) {
+            next.remove(*node);
+        }
+    }
     if let Some(master) = scene.master() {
         (next.policy, next.cluster) = (master.identity.policy.clone(), master.identity.cluster.clone());
     }
