@@ -32,7 +32,7 @@ enum Command {
     #[command(flatten)]
     Server(server::Command),
     #[command(flatten)]
-    Cluster(cluster::Command),
+    Client(cluster::Command),
     /// Check, print or repair a stopped broker's data
     #[command(subcommand)]
     Store(store::Command),
@@ -55,9 +55,10 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command, output: Output) -> anyhow::Result<()> {
+    cluster::die_with_parent()?;
     match command {
         Command::Server(command) => server::run(command, output),
-        Command::Cluster(command) => cluster::run(command, output),
+        Command::Client(command) => cluster::run(command, output),
         Command::Store(command) => store::run(command, output),
         Command::Bench(args) => bench::run(args, output),
         Command::Completions { shell } => {

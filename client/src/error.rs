@@ -110,6 +110,13 @@ pub enum Error {
         /// The last thing that went wrong.
         reason: String,
     },
+    /// The nameserver that was given an order did not answer. The order was not repeated.
+    #[error("the order may or may not have been carried out: {reason}; see `apogee cluster status`")]
+    #[non_exhaustive]
+    OrderUnconfirmed {
+        /// What happened.
+        reason: String,
+    },
     /// A timer cannot be recalled: it is due or delivered, or the broker does not know it.
     #[error("{reason}; the timer is due or delivered, or unknown to the broker")]
     #[non_exhaustive]
@@ -166,7 +173,7 @@ impl Error {
     pub(crate) fn needing_apogee(mut self) -> Self {
         if let Self::Refused { code: apogee_common::remoting::response::UNSUPPORTED, reason, .. } = &mut self
         {
-            *reason = "this needs an Apogee broker; Apache RocketMQ has no such request".into();
+            *reason = "this needs an Apogee server; Apache RocketMQ has no such request".into();
         }
         self
     }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use apogee_common::remoting::bodies::ClusterInfo;
 use apogee_common::remoting::{Command, request, response};
-use futures_util::future::join_all;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 
 use crate::pool::{Pool, Reply};
 use crate::route::{Broker, Route};
@@ -18,7 +20,7 @@ pub(crate) struct Nameservers {
     pub addresses: Vec<String>,
     /// The one that answered last, which is asked first.
     preferred: AtomicUsize,
-    pool: Pool,
+    pub pool: Pool,
 }
 
 impl Nameservers {
@@ -59,15 +61,18 @@ impl Nameservers {
         found.await?.ok_or(Error::NoBroker)
     }
 
-    /// Each one's address and its own answer.
-    pub async fn ask_each(&self, request: Command) -> Vec<(&str, Result<Reply>)> {
-        let calls = self.addresses.iter().map(|address| self.pool.ask(address, request.clone()));
-        self.addresses.iter().map(String::as_str).zip(join_all(calls).await).collect()
+    /// Each one's address and its own answer, as they come.
+    pub fn ask_each(&self, request: Command) -> FuturesUnordered<BoxFuture<'_, (&str, Result<Reply>)>> {
+        let calls = self.addresses.iter().map(|address| {
+            self.pool.ask(address, request.clone()).map(|reply| (address.as_str(), reply)).boxed()
+        });
+        calls.collect()
     }
 
     /// Tells each one that is up. One that is down learns from the brokers when it returns.
     pub async fn tell_all(&self, request: Command) -> Result<()> {
-        let mut errors = self.ask_each(request).await.into_iter().filter_map(|(_, reply)| reply.err());
+        let replies: Vec<_> = self.ask_each(request).collect().await;
+        let mut errors = replies.into_iter().filter_map(|(_, reply)| reply.err());
         errors.find(|error| !error.is_passing()).map_or(Ok(()), Err)
     }
 

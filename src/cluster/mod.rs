@@ -1,14 +1,17 @@
 //! The commands that talk to a running cluster. They go through the SDK, so most work on Apache RocketMQ too.
 
 mod consume;
+mod control;
 mod dlq;
 mod doctor;
 mod group;
 mod held;
+mod local;
 mod message;
 mod retry_policy;
 mod send;
 mod settling;
+mod status;
 mod timer;
 mod topic;
 mod transaction;
@@ -20,6 +23,7 @@ use anyhow::Result;
 use apogee_client::Client;
 use indicatif::{ProgressBar, ProgressFinish};
 
+pub use self::local::die_with_parent;
 use crate::output::{self, Output};
 
 const SPINNER_TICK: Duration = Duration::from_millis(200);
@@ -42,6 +46,8 @@ pub enum Command {
     Timer(timer::Args),
     /// List, show, redrive, export or discard dead letters
     Dlq(dlq::Args),
+    /// See and manage the nameservers and broker sets, or run a cluster on this machine
+    Cluster(control::Args),
     /// Say what is wrong in a cluster and how to fix it; exits 1 if anything is
     Doctor(doctor::Args),
 }
@@ -79,6 +85,7 @@ pub fn run(command: Command, output: Output) -> Result<()> {
             Command::Transaction(args) => transaction::run(args, output).await,
             Command::Timer(args) => timer::run(args, output).await,
             Command::Dlq(args) => dlq::run(args, output).await,
+            Command::Cluster(args) => control::run(args, output).await,
             Command::Doctor(args) => doctor::run(args, output).await,
         }
     });

@@ -57,7 +57,7 @@ fn a_broker_that_is_not_apogee_is_named_as_the_reason() {
     let address = foreign_cluster();
     let shell = Shell(&address);
     for command in ["transaction list", "transaction commit ID", "timer list", "dlq redrive billing --all"] {
-        shell.fails(command, "this needs an Apogee broker");
+        shell.fails(command, "this needs an Apogee server");
     }
     assert_eq!(
         findings(shell),

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use apogee_common::remoting::bodies::ClusterInfo;
 use apogee_common::remoting::extensions::{self, Diagnosis};
 use apogee_common::remoting::{Command, request};
+use futures_util::StreamExt;
 use futures_util::future::join_all;
 
-use super::Admin;
+use super::{Admin, BrokerSet, ClusterStatus};
 use crate::route::Broker;
 use crate::{Error, Result};
 
@@ -42,6 +43,50 @@ impl Report {
         let (check, subject, fix) = (check.into(), subject.into(), fix.into());
         self.findings.push(Finding { check, subject, problem, fix, brokers: Vec::new() });
     }
+
+    fn examine_cluster(&mut self, status: &ClusterStatus) {
+        if let Some(problem) = &status.problem {
+            let fix = "Start the nameservers that are down, and check that they reach each other at their `--peers`.";
+            self.observe("no-majority", "nameservers", problem.clone(), fix);
+        }
+        for node in status.nameservers.iter().filter(|node| node.state == "down") {
+            if self.findings.iter().all(|found| found.subject != node.address) {
+                let problem = "The other nameservers do not hear from it.".into();
+                let fix = format!("Start it, or run `apogee cluster remove-nameserver {}`.", node.address);
+                self.observe("nameserver-down", &node.address, problem, &fix);
+            }
+        }
+        status.sets.iter().for_each(|set| self.examine_set(set));
+    }
+
+    fn examine_set(&mut self, BrokerSet { name, problem, replicas, .. }: &BrokerSet) {
+        if let Some(problem) = problem {
+            let fix = "Bring back the replicas that `apogee cluster status` shows as down or not in sync.";
+            self.observe("set-unavailable", name, problem.clone(), fix);
+        }
+        for replica in replicas {
+            let (check, what, fix) = match &*replica.node.state {
+                "down" => {
+                    let fix = format!(
+                        "Start it, or run `apogee cluster remove-replica {name} {}`.",
+                        replica.node.id
+                    );
+                    ("replica-down", "is down", fix)
+                }
+                "refused" => {
+                    ("replica-refused", "is refused", "See its log, which says what it needs.".into())
+                }
+                _ if !replica.in_sync => {
+                    let fix = "It catches up by itself. If its lag in `apogee cluster status` does not fall, check \
+                               its disk and network, and `catch_up_rate`.";
+                    ("replica-out-of-sync", "is not in sync, so it cannot take over", fix.into())
+                }
+                _ => continue,
+            };
+            let why = replica.problem.as_ref().map_or(".".into(), |why| format!(": {why}"));
+            self.observe(check, &replica.node.address, format!("This replica of `{name}` {what}{why}"), &fix);
+        }
+    }
 }
 
 impl Admin {
@@ -49,7 +94,9 @@ impl Admin {
     /// finding, so this cannot fail.
     pub async fn diagnose(&self) -> Report {
         let mut report = Report { brokers: Vec::new(), findings: Vec::new() };
-        let brokers = self.survey(&mut report).await;
+        let (brokers, status) = tokio::join!(self.survey(&mut report), self.cluster_status());
+        // Apache RocketMQ has no status, and a nameserver that does not answer is a finding already.
+        status.iter().for_each(|status| report.examine_cluster(status));
         let calls = brokers.iter().map(|broker| async {
             self.ask_apogee(&broker.address, Command::request(request::DIAGNOSE)).await?.json::<Diagnosis>()
         });
@@ -90,9 +137,11 @@ impl Admin {
         let (mut masters, mut names) = (BTreeMap::new(), BTreeSet::new());
         // The nameservers, by the brokers that they list.
         let mut views = BTreeMap::<Vec<String>, Vec<&str>>::new();
-        for (address, reply) in
-            self.client.nameservers.ask_each(Command::request(request::CLUSTER_INFO)).await
-        {
+        let nameservers = &self.client.nameservers;
+        let mut replies: Vec<_> =
+            nameservers.ask_each(Command::request(request::CLUSTER_INFO)).collect().await;
+        replies.sort_by_key(|(address, _)| nameservers.addresses.iter().position(|given| given == address));
+        for (address, reply) in replies {
             let cluster: Result<ClusterInfo> = reply.and_then(|reply| reply.json());
             let sets = match cluster {
                 Ok(cluster) => cluster.broker_addr_table,

@@ -6,13 +6,13 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::attributes::Patch;
-use super::{Admin, Intent, RetryPolicy};
+use super::{Admin, Intent, RetryPolicy, model};
 use crate::{Error, Result};
 
 impl Admin {
     /// Creates a group on every broker that lacks it. If none does, that is [`Error::GroupExists`].
     ///
-    /// Unless the brokers forbid it, a group's first consumer creates it too.
+    /// What is not set is as on the other brokers of the cluster, if any has the group. Unless the brokers forbid it, a group's first consumer creates it too.
     pub fn create_group(&self, name: impl Into<String>) -> GroupChange {
         self.change_group(name.into(), Intent::Create)
     }
@@ -44,8 +44,8 @@ pub struct GroupChange {
 /// A change replaces every setting, so they stay JSON here: those that we do not know go back as they came.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct RawGroups {
-    subscription_group_table: std::collections::BTreeMap<String, Map<String, Value>>,
+pub(super) struct RawGroups {
+    pub subscription_group_table: std::collections::BTreeMap<String, Map<String, Value>>,
 }
 
 impl GroupChange {
@@ -78,26 +78,18 @@ impl GroupChange {
         self
     }
 
-    async fn run(mut self) -> Result<()> {
+    async fn run(self) -> Result<()> {
         names::check_group(&self.name).map_err(Error::name)?;
-        if let Some(policy) = &self.retry_policy {
-            self.settings.insert("groupRetryPolicy".into(), json!(policy.encode()?));
+        self.retry_policy.as_ref().map(RetryPolicy::encode).transpose()?;
+        let mut all = Vec::new();
+        for (broker, reply) in self.admin.ask_all(Command::request(request::ALL_GROUPS)).await? {
+            all.push((broker, reply.json::<RawGroups>()?.subscription_group_table.remove(&self.name)));
         }
         let mut has_changed = false;
-        for (broker, reply) in self.admin.ask_all(Command::request(request::ALL_GROUPS)).await? {
-            let current = reply.json::<RawGroups>()?.subscription_group_table.remove(&self.name);
-            if current.is_some() != (self.intent == Intent::Update) {
-                continue;
-            }
-            let mut settings = current.unwrap_or_default();
-            let attributes = settings.remove("attributes").and_then(|all| serde_json::from_value(all).ok());
-            settings.insert(
-                "attributes".into(),
-                json!(self.attributes.entries(&attributes.unwrap_or_default())?),
-            );
-            settings.insert("groupName".into(), json!(self.name));
-            settings.extend(self.settings.clone());
-            let request = Command::request(request::UPSERT_GROUP).json(&settings);
+        for (broker, _) in
+            all.iter().filter(|(_, current)| current.is_some() == (self.intent == Intent::Update))
+        {
+            let request = self.request(model(broker, &all).unwrap_or_default())?;
             self.admin.client.brokers.ask(&broker.address, request).await?;
             has_changed = true;
         }
@@ -106,6 +98,19 @@ impl GroupChange {
             Intent::Create => Err(Error::GroupExists { group: self.name }),
             Intent::Update => Err(Error::NoGroup { group: self.name }),
         }
+    }
+
+    /// `settings`, with this change.
+    pub(super) fn request(&self, mut settings: Map<String, Value>) -> Result<Command> {
+        let attributes = settings.remove("attributes").and_then(|all| serde_json::from_value(all).ok());
+        let attributes = self.attributes.entries(&attributes.unwrap_or_default(), self.intent)?;
+        settings.insert("attributes".into(), json!(attributes));
+        settings.insert("groupName".into(), json!(self.name));
+        if let Some(policy) = &self.retry_policy {
+            settings.insert("groupRetryPolicy".into(), json!(policy.encode()?));
+        }
+        settings.extend(self.settings.clone());
+        Ok(Command::request(request::UPSERT_GROUP).json(&settings))
     }
 }
 

@@ -79,6 +79,10 @@ impl QueueProgress {
     }
 }
 
+pub(super) fn is_system_group(name: &str) -> bool {
+    SYSTEM_GROUPS.contains(&name) || SYSTEM_PREFIXES.iter().any(|start| name.starts_with(start))
+}
+
 /// The brokers that have a group, each with its settings for it. Never empty.
 type Holders = Vec<(Broker, GroupData)>;
 
@@ -182,8 +186,7 @@ impl Admin {
             max_retries: settings.retry_max_times.try_into().unwrap_or(0),
             retry_policy: RetryPolicy::decode(&settings.group_retry_policy),
             attributes: settings.attributes.clone(),
-            is_system: SYSTEM_GROUPS.contains(&&*name)
-                || SYSTEM_PREFIXES.iter().any(|start| name.starts_with(start)),
+            is_system: is_system_group(&name),
             members: members.into_values().collect(),
             progress,
             progress_error,

@@ -1,4 +1,4 @@
-//! Managing a cluster: its topics, its groups, and the messages that it holds.
+//! Managing a cluster: its nodes, its topics, its groups, and the messages that it holds.
 //!
 //! ```no_run
 //! # async fn example(client: apogee_client::Client) -> apogee_client::Result<()> {
@@ -21,9 +21,12 @@ mod groups;
 mod held;
 mod listing;
 mod messages;
+mod orders;
 mod pages;
 mod reset;
 mod retry_policy;
+mod share;
+mod status;
 mod topic_change;
 mod topics;
 
@@ -36,9 +39,12 @@ pub use self::groups::{Group, Member, QueueProgress};
 pub use self::held::{Action, HeldMessage, HeldState};
 pub use self::listing::Listing;
 pub use self::messages::Search;
+pub use self::orders::{Election, Handover, Outcome, SetRemoval};
 pub use self::pages::HeldMessages;
 pub use self::reset::Reset;
 pub use self::retry_policy::RetryPolicy;
+pub use self::share::Shared;
+pub use self::status::{BrokerSet, ClusterStatus, Node, Replica};
 pub use self::topic_change::TopicChange;
 pub use self::topics::{QueueBounds, Topic};
 use crate::pool::Reply;
@@ -87,6 +93,17 @@ impl Admin {
     async fn ask_apogee(&self, address: &str, request: Command) -> Result<Reply> {
         self.client.brokers.ask(address, request).await.map_err(Error::needing_apogee)
     }
+}
+
+fn no_broker<'a>(name: &str, known: impl IntoIterator<Item = &'a Broker>) -> Error {
+    let known: Vec<_> = known.into_iter().map(|broker| &*broker.name).collect();
+    Error::invalid(format_args!("no broker is named `{name}`; choose from {}", known.join(", ")))
+}
+
+/// What a change starts from on `broker`: its own settings, or else those of the first in its cluster that has any.
+fn model<T: Clone>(broker: &Broker, all: &[(Broker, Option<T>)]) -> Option<T> {
+    let peers = all.iter().filter(|(other, settings)| other.cluster == broker.cluster && settings.is_some());
+    peers.min_by_key(|(other, _)| other != broker)?.1.clone()
 }
 
 fn no_queue(topic: &str, queue: &Queue) -> Error {

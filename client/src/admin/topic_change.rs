@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use apogee_common::catalog::{Permission, Queues};
+use apogee_common::catalog::{Permission, Queues, TopicConfig};
 use apogee_common::names;
 use apogee_common::remoting::bodies::TopicData;
 use apogee_common::remoting::{Command, request};
 use tokio::time::{sleep, timeout};
 
 use super::attributes::Patch;
-use super::{Admin, Intent};
+use super::{Admin, Intent, model, no_broker};
 use crate::route::{Broker, MAX_QUEUES};
 use crate::{Error, Result, backoff};
 
@@ -19,6 +19,8 @@ const ROUTE_WAIT: Duration = Duration::from_secs(5);
 
 impl Admin {
     /// Creates a topic on every broker that lacks it. If none does, that is [`Error::TopicExists`].
+    ///
+    /// What is not set is as on the other brokers of the cluster, if any has the topic.
     pub fn create_topic(&self, name: impl Into<String>) -> TopicChange {
         self.change_topic(name.into(), Intent::Create)
     }
@@ -107,8 +109,7 @@ impl TopicChange {
         }
         let routed = async {
             for attempt in 0.. {
-                let route = self.admin.client.nameservers.route(&self.name).await.unwrap_or_default();
-                if route.is_some_and(|route| changed.iter().all(|share| route.shares.contains(share))) {
+                if self.is_routed(&changed).await {
                     break;
                 }
                 sleep(backoff::pause(attempt)).await;
@@ -120,17 +121,41 @@ impl TopicChange {
         Ok(())
     }
 
-    async fn targets(&self) -> Result<Vec<(Broker, Option<TopicData>)>> {
-        let mut targets = self.admin.topic_by_broker(&self.name).await?;
-        let known: Vec<&str> = targets.iter().map(|(broker, _)| &*broker.name).collect();
-        if let Some(unknown) = self.brokers.iter().find(|name| !known.contains(&name.as_str())) {
-            let known = known.join(", ");
-            return Err(Error::invalid(format_args!("no broker is named `{unknown}`; choose from {known}")));
+    async fn is_routed(&self, changed: &[(Broker, Queues)]) -> bool {
+        let Ok(Some(route)) = self.admin.client.nameservers.route(&self.name).await else { return false };
+        let shows = |broker: &Broker, queues| {
+            route.shares.iter().any(|(listed, share)| listed.name == broker.name && *share == queues)
+        };
+        let late: Vec<_> = changed.iter().filter(|(broker, queues)| !shows(broker, *queues)).collect();
+        if late.is_empty() {
+            return true;
         }
-        targets.retain(|(broker, current)| {
+        // The route of a draining set never shows the permission to write.
+        let sets = self.admin.cluster_status().await.map(|status| status.sets).unwrap_or_default();
+        late.into_iter().all(|(broker, queues)| {
+            let permission = Permission(queues.permission.0 & !Permission::WRITE.0);
+            sets.iter().any(|set| set.is_draining && *set.name == *broker.name)
+                && shows(broker, Queues { permission, ..*queues })
+        })
+    }
+
+    /// The brokers to change, each with the settings to start from. Those come from the brokers, not the route.
+    async fn targets(&self) -> Result<Vec<(Broker, TopicData)>> {
+        let all = self.admin.topic_by_broker(&self.name).await?;
+        let known = || all.iter().map(|(broker, _)| broker);
+        if let Some(unknown) = self.brokers.iter().find(|name| known().all(|it| *it.name != ***name)) {
+            return Err(no_broker(unknown, known()));
+        }
+        let new = || {
+            let queues = Queues::new(DEFAULT_QUEUES);
+            TopicData::new(self.name.clone(), TopicConfig { queues, ordered: false, attributes: [].into() })
+        };
+        let chosen = all.iter().filter(|(broker, current)| {
             let is_chosen = self.brokers.is_empty() || self.brokers.iter().any(|name| **name == *broker.name);
             is_chosen && current.is_some() == (self.intent == Intent::Update)
         });
+        let targets: Vec<_> =
+            chosen.map(|(broker, _)| (broker.clone(), model(broker, &all).unwrap_or_else(new))).collect();
         match self.intent {
             _ if !targets.is_empty() => Ok(targets),
             Intent::Create => Err(Error::TopicExists { topic: self.name.clone() }),
@@ -139,13 +164,7 @@ impl TopicChange {
     }
 
     /// The request replaces every setting, so it repeats those that stay.
-    fn request(&self, current: Option<TopicData>) -> Result<(Queues, Command)> {
-        let current = current.unwrap_or_else(|| {
-            let queues = Queues::new(DEFAULT_QUEUES);
-            let config =
-                apogee_common::catalog::TopicConfig { queues, ordered: false, attributes: [].into() };
-            TopicData::new(self.name.clone(), config)
-        });
+    pub(super) fn request(&self, current: TopicData) -> Result<(Queues, Command)> {
         let mut permission = current.perm;
         for (Permission(bit), allowed) in
             [(Permission::READ, self.readable), (Permission::WRITE, self.writable)]
@@ -166,7 +185,7 @@ impl TopicChange {
             .field("topicFilterType", current.topic_filter_type)
             .field("topicSysFlag", current.topic_sys_flag)
             .field("order", current.order)
-            .field("attributes", self.attributes.text(&current.attributes)?);
+            .field("attributes", self.attributes.text(&current.attributes, self.intent)?);
         Ok((Queues { read, write, permission }, request))
     }
 }

@@ -43,10 +43,8 @@ pub struct Topic {
 
 impl Topic {
     fn new(name: &str) -> Self {
-        let is_system =
-            SYSTEM_TOPICS.contains(&name) || SYSTEM_PREFIXES.iter().any(|start| name.starts_with(start));
         let (queues, attributes) = Default::default();
-        Self { name: name.into(), queues, readable: false, writable: false, attributes, is_system }
+        Self { name: name.into(), queues, readable: false, writable: false, attributes, is_system: false }
     }
 
     fn add(&mut self, broker: &Broker, data: TopicData) {
@@ -54,9 +52,15 @@ impl Topic {
         self.readable |= data.perm.allows(Permission::READ);
         self.writable |= data.perm.allows(Permission::WRITE);
         self.attributes.extend(data.attributes);
-        let stem = self.name.strip_suffix("_REPLY_TOPIC").unwrap_or(&self.name);
-        self.is_system |= self.name == *broker.name || stem == &*broker.cluster;
+        self.is_system |= is_system_topic(&self.name, broker);
     }
+}
+
+pub(super) fn is_system_topic(name: &str, broker: &Broker) -> bool {
+    SYSTEM_TOPICS.contains(&name)
+        || SYSTEM_PREFIXES.iter().any(|start| name.starts_with(start))
+        || *name == *broker.name
+        || *name.strip_suffix("_REPLY_TOPIC").unwrap_or(name) == *broker.cluster
 }
 
 /// What one queue holds.

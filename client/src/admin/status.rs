@@ -1,0 +1,140 @@
+//! How the nameservers and the broker sets stand.
+
+use apogee_common::remoting::{Command, control, request};
+use futures_util::StreamExt;
+
+use super::Admin;
+use crate::{Error, Result};
+
+/// What one nameserver knows of the cluster.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ClusterStatus {
+    /// Nodes use no feature above it. It rises only by [`Admin::finalize`].
+    pub feature_level: u32,
+    /// Why no failover can be decided just now, if that is so.
+    pub problem: Option<String>,
+    /// The nameservers.
+    pub nameservers: Vec<Node>,
+    /// The broker sets.
+    pub sets: Vec<BrokerSet>,
+}
+
+/// A nameserver or a broker.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Node {
+    /// Sixteen hex digits, kept in its data directory.
+    pub id: String,
+    /// Where the other nodes reach it.
+    pub address: String,
+    /// Of a nameserver: `leader`, `follower`, `joining` or `down`. Of a broker: `master`, `slave`, `waiting`,
+    /// `refused` or `down`. Later versions may add more.
+    pub state: String,
+    /// Its binary's version. Unknown while it is down.
+    pub version: Option<String>,
+    /// The highest feature level that it supports. Unknown while it is down.
+    pub max_level: Option<u32>,
+}
+
+/// The brokers that share a name, and so keep copies of one log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BrokerSet {
+    /// The name that routes and [queues](crate::Queue::broker) know it by.
+    pub name: String,
+    /// The name of its cluster.
+    pub cluster: String,
+    /// It rises each time a replica starts as master.
+    pub epoch: u64,
+    /// The [id](Node::id) of the replica that is serving as master.
+    pub master: Option<String>,
+    /// Whether it is routed for reading only.
+    pub is_draining: bool,
+    /// With fewer replicas in sync, it refuses sends.
+    pub min_in_sync: u32,
+    /// The same for the zones that they are in.
+    pub min_zones: u32,
+    /// The zone that it prefers for its master.
+    pub master_zone: Option<String>,
+    /// Why it takes no sends, and what to do, if that is so.
+    pub problem: Option<String>,
+    /// Its brokers, the master among them.
+    pub replicas: Vec<Replica>,
+}
+
+/// One broker of a set.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Replica {
+    /// Who and where it is.
+    pub node: Node,
+    /// Its zone, if it was given one.
+    pub zone: Option<String>,
+    /// Whether it has all that was acknowledged, and so can be elected.
+    pub in_sync: bool,
+    /// The position at which its log ends.
+    pub end: Option<u64>,
+    /// How much of the master's log it has yet to confirm.
+    pub lag_bytes: Option<u64>,
+    /// Why it cannot take part, if that is so.
+    pub problem: Option<String>,
+}
+
+impl Admin {
+    /// The answer of a nameserver that is in touch with a majority, or else of any that is up.
+    pub async fn cluster_status(&self) -> Result<ClusterStatus> {
+        Ok(self.best_informed().await?.1)
+    }
+
+    /// A nameserver's address, and its answer.
+    pub(super) async fn best_informed(&self) -> Result<(&str, ClusterStatus)> {
+        let mut answers = self.client.nameservers.ask_each(Command::request(request::CLUSTER_STATUS));
+        let (mut best, mut silent) = (None, Vec::new());
+        while let Some((address, reply)) = answers.next().await {
+            match reply.and_then(|reply| reply.json()).map(cluster) {
+                Ok(status) if status.problem.is_none() => return Ok((address, status)),
+                Ok(status) => best = Some(Ok((address, status))),
+                Err(Error::Unreachable { reason, .. }) => silent.push(reason),
+                Err(error) => best = best.or(Some(Err(error.needing_apogee()))),
+            }
+        }
+        best.unwrap_or_else(|| Err(Error::NoNameserver { reasons: silent.join("; ") }))
+    }
+}
+
+// These are not `From`s, which would put internal types in the public API.
+
+fn cluster(status: control::ClusterStatus) -> ClusterStatus {
+    ClusterStatus {
+        feature_level: status.feature_level,
+        problem: status.problem,
+        nameservers: status.nameservers.into_iter().map(node).collect(),
+        sets: status.sets.into_iter().map(set).collect(),
+    }
+}
+
+fn node(status: control::NodeStatus) -> Node {
+    let control::NodeStatus { id, address, state, version, max_level, .. } = status;
+    Node { id, address, state, version, max_level }
+}
+
+fn set(status: control::SetStatus) -> BrokerSet {
+    BrokerSet {
+        name: status.name,
+        cluster: status.cluster,
+        epoch: status.epoch,
+        master: status.master,
+        is_draining: status.is_draining,
+        min_in_sync: status.min_in_sync,
+        min_zones: status.min_zones,
+        master_zone: status.master_zone,
+        problem: status.problem,
+        replicas: status.replicas.into_iter().map(replica).collect(),
+    }
+}
+
+fn replica(status: control::ReplicaStatus) -> Replica {
+    let control::ReplicaStatus { zone, in_sync, end, lag_bytes, problem, .. } = status;
+    Replica { node: node(status.node), zone, in_sync, end, lag_bytes, problem }
+}
