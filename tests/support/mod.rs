@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each test target uses its own part of this module")]
 
+pub mod cluster;
+
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -60,7 +62,9 @@ pub fn signal(child: &Child, signal: Signal) {
 /// A server process with a data directory of its own. Dropping it kills the one and removes the other.
 pub struct Server {
     /// The subcommand and every flag but the directory and the listening addresses.
-    args: Vec<String>,
+    pub args: Vec<String>,
+    /// Variables for its next start.
+    pub env: Vec<(&'static str, &'static str)>,
     nameserver: Option<String>,
     broker: Option<String>,
     child: Option<Child>,
@@ -82,11 +86,15 @@ impl Server {
     }
 
     fn launch(command: &[&str], args: &[&str]) -> Self {
-        let args = command.iter().chain(args).map(|arg| arg.to_string()).collect();
-        let home = tempfile::tempdir().expect("a temporary directory");
-        let mut server = Self { args, nameserver: None, broker: None, child: None, home };
+        let mut server = Self::stopped(command, args);
         server.restart();
         server
+    }
+
+    fn stopped(command: &[&str], args: &[&str]) -> Self {
+        let args = command.iter().chain(args).map(|arg| arg.to_string()).collect();
+        let home = tempfile::tempdir().expect("a temporary directory");
+        Self { args, env: Vec::new(), nameserver: None, broker: None, child: None, home }
     }
 
     pub fn nameserver(&self) -> &str {
@@ -163,6 +171,7 @@ impl Server {
         let stdout = self.home.path().join("stdout");
         let mut command = apogee();
         command.args(&self.args).arg("--json").arg("--data-dir").arg(self.data_dir());
+        command.envs(self.env.iter().copied());
         match self.args[0].as_str() {
             "serve" => command.args(["--listen", broker, "--nameserver-listen", nameserver]),
             "nameserver" => command.args(["--listen", nameserver]),
