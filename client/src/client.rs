@@ -35,8 +35,9 @@ impl ClientBuilder {
     }
 
     async fn run(self) -> Result<Client> {
-        let nameservers = Nameservers::connect(&self.nameservers).await?;
-        Ok(Client { nameservers: Arc::new(nameservers), brokers: Arc::new(Pool::new(self.request_timeout)) })
+        let nameservers = Arc::new(Nameservers::connect(&self.nameservers).await?);
+        let brokers = Arc::new(Pool::new(self.request_timeout, Some(nameservers.clone())));
+        Ok(Client { nameservers, brokers })
     }
 }
 

@@ -45,7 +45,9 @@ mod backoff;
 mod budget;
 mod client;
 mod consumer;
+mod directory;
 mod error;
+mod failover;
 mod inflate;
 mod message;
 mod nameservers;
@@ -54,6 +56,7 @@ mod producer;
 mod pull;
 mod route;
 mod stored;
+mod watchdog;
 
 pub use client::{Client, ClientBuilder, connect};
 pub use consumer::{Consumer, ConsumerBuilder, Delivery, Worker};

@@ -1,26 +1,37 @@
-//! Asks whichever nameserver answers.
+//! Asks whichever nameserver answers, and keeps what it says of the sets in the directory.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use apogee_common::remoting::bodies::ClusterInfo;
+use apogee_common::remoting::bodies::{self, BrokerData, ClusterInfo};
 use apogee_common::remoting::{Command, request, response};
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::timeout;
 
+use crate::directory::Directory;
+use crate::failover::Search;
 use crate::pool::{Pool, Reply};
 use crate::route::{Broker, Route};
 use crate::{Error, Result};
 
-/// A nameserver answers from memory, so a slow one is passed over soon.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+/// A nameserver answers from memory, so after this long the next one is asked too.
+const ASK_NEXT_AFTER: Duration = Duration::from_millis(50);
+/// How long the others have to contradict one that knows nothing.
+const SECOND_OPINION: Duration = Duration::from_millis(500);
 
 pub(crate) struct Nameservers {
     pub addresses: Vec<String>,
     /// The one that answered last, which is asked first.
     preferred: AtomicUsize,
     pub pool: Pool,
+    directory: watch::Sender<Directory>,
+    pub search: Mutex<Search>,
 }
 
 impl Nameservers {
@@ -33,7 +44,13 @@ impl Nameservers {
                 "{list:?} is no list of nameservers; write `host:port`, or several separated by `;`"
             )));
         }
-        let this = Self { addresses, preferred: AtomicUsize::new(0), pool: Pool::new(REQUEST_TIMEOUT) };
+        let this = Self {
+            addresses,
+            preferred: AtomicUsize::new(0),
+            pool: Pool::new(REQUEST_TIMEOUT, None),
+            directory: watch::Sender::default(),
+            search: Mutex::new(Search::new()),
+        };
         this.first(Command::request(request::CLUSTER_INFO), |reply| reply.success().map(Some)).await?;
         Ok(this)
     }
@@ -45,7 +62,9 @@ impl Nameservers {
                 return Ok(None);
             }
             let reply = reply.success()?;
-            let route = Route::new(reply.json()?).map_err(|reason| reply.malformed(reason))?;
+            let body: bodies::Route = reply.json()?;
+            self.note(&body.broker_datas);
+            let route = Route::new(body).map_err(|reason| reply.malformed(reason))?;
             Ok(Some(route).filter(|route| !route.shares.is_empty()))
         })
         .await
@@ -55,10 +74,45 @@ impl Nameservers {
     pub async fn brokers(&self) -> Result<Vec<Broker>> {
         let found = self.first(Command::request(request::CLUSTER_INFO), |reply| {
             let cluster: ClusterInfo = reply.success()?.json()?;
+            self.note(cluster.broker_addr_table.values());
             let masters: Vec<_> = cluster.broker_addr_table.values().filter_map(Broker::master).collect();
             Ok(Some(masters).filter(|masters| !masters.is_empty()))
         });
         found.await?.ok_or(Error::NoBroker)
+    }
+
+    /// If the one that is asked has no news, it may be cut off from the rest, so the next lookup goes to another.
+    pub async fn look_for_news(&self) {
+        let news = self.directory.subscribe();
+        if self.brokers().await.is_ok() && news.has_changed().is_ok_and(|has_changed| !has_changed) {
+            let next = self.preferred.load(Ordering::Relaxed) + 1;
+            self.preferred.store(next % self.addresses.len(), Ordering::Relaxed);
+        }
+    }
+
+    /// Let go of it before the next `await`.
+    pub fn directory(&self) -> watch::Ref<'_, Directory> {
+        self.directory.borrow()
+    }
+
+    /// The newest address of a set that was in some route.
+    pub fn master(&self, set: &str) -> Arc<str> {
+        self.directory().master(set).expect("the directory keeps each set of each route")
+    }
+
+    /// Waits for what others' lookups bring, and makes none.
+    pub async fn wait_until(&self, is_over: impl Fn(&Directory) -> bool) {
+        let _ = self.directory.subscribe().wait_for(is_over).await;
+    }
+
+    /// [`Self::wait_until`] the set's master is not at `from`.
+    pub async fn moved(&self, set: &str, from: &str) {
+        self.wait_until(|directory| directory.master(set).as_deref() != Some(from)).await;
+    }
+
+    fn note<'a>(&self, sets: impl IntoIterator<Item = &'a BrokerData>) {
+        self.directory
+            .send_if_modified(|directory| sets.into_iter().filter(|set| directory.note(set)).count() > 0);
     }
 
     /// Each one's address and its own answer, as they come.
@@ -84,25 +138,37 @@ impl Nameservers {
         read: impl Fn(Reply) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let preferred = self.preferred.load(Ordering::Relaxed);
-        let mut failures = Vec::new();
-        for index in (preferred..self.addresses.len()).chain(0..preferred) {
-            let address = &self.addresses[index];
-            match self.pool.call(address, request.clone(), REQUEST_TIMEOUT).await.and_then(&read) {
-                Ok(None) => {}
+        let mut unasked = (preferred..self.addresses.len()).chain(0..preferred).peekable();
+        let ask = |index: usize| {
+            let call = self.pool.call(&self.addresses[index], request.clone(), REQUEST_TIMEOUT);
+            call.map(move |reply| (index, reply))
+        };
+        let (mut asked, mut failures, mut heard_nothing) = (FuturesUnordered::new(), Vec::new(), false);
+        loop {
+            asked.extend(unasked.next().map(ask));
+            let patience = match unasked.peek() {
+                Some(_) => ASK_NEXT_AFTER,
+                None if heard_nothing => SECOND_OPINION,
+                None => Duration::MAX,
+            };
+            let (index, reply) = match timeout(patience, asked.next()).await {
+                Ok(Some(answer)) => answer,
+                Err(_) if unasked.peek().is_some() => continue,
+                _ if heard_nothing => return Ok(None),
+                _ => return Err(Error::NoNameserver { reasons: failures.join("; ") }),
+            };
+            match reply.and_then(&read) {
+                Ok(None) => heard_nothing = true,
                 Ok(found) => {
                     self.preferred.store(index, Ordering::Relaxed);
                     return Ok(found);
                 }
                 Err(Error::Unreachable { reason, .. }) => failures.push(reason),
                 Err(Error::Refused { code: response::UNSUPPORTED, .. }) => {
-                    failures.push(format!("{address} is a broker, not a nameserver"));
+                    failures.push(format!("{} is a broker, not a nameserver", self.addresses[index]));
                 }
                 Err(error) => failures.push(error.to_string()),
             }
         }
-        if failures.len() < self.addresses.len() {
-            return Ok(None);
-        }
-        Err(Error::NoNameserver { reasons: failures.join("; ") })
     }
 }

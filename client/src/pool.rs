@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
-use crate::{Error, Result};
+use crate::nameservers::Nameservers;
+use crate::{Error, Result, watchdog};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -22,7 +23,9 @@ pub(crate) struct Pool {
     pub timeout: Duration,
     /// Woken when a broker says that a group's members have changed.
     pub rebalance: Arc<Notify>,
-    slots: Mutex<HashMap<String, Arc<Slot>>>,
+    slots: Arc<Mutex<HashMap<String, Arc<Slot>>>>,
+    /// For connections to brokers: who says that one has been replaced.
+    nameservers: Option<Arc<Nameservers>>,
     caller: Option<Arc<dyn Caller>>,
 }
 
@@ -42,12 +45,13 @@ pub(crate) struct Reply {
 }
 
 impl Pool {
-    pub fn new(timeout: Duration) -> Self {
-        Self { timeout, rebalance: Arc::default(), slots: Mutex::default(), caller: None }
+    pub fn new(timeout: Duration, nameservers: Option<Arc<Nameservers>>) -> Self {
+        Self { timeout, rebalance: Arc::default(), slots: Arc::default(), nameservers, caller: None }
     }
 
-    pub fn of(caller: Arc<dyn Caller>, timeout: Duration) -> Self {
-        Self { caller: Some(caller), ..Self::new(timeout) }
+    /// A pool like this one, with connections of its own.
+    pub fn sibling(&self, caller: Option<Arc<dyn Caller>>) -> Self {
+        Self { caller, ..Self::new(self.timeout, self.nameservers.clone()) }
     }
 
     /// Any code but success is an error.
@@ -86,6 +90,17 @@ impl Pool {
     }
 
     async fn connection(&self, address: &str) -> Result<Arc<Connection>> {
+        let Some(nameservers) = &self.nameservers else { return self.reuse_or_dial(address).await };
+        tokio::select! {
+            biased;
+            connection = self.reuse_or_dial(address) => connection,
+            () = watchdog::replaced(address, nameservers) => {
+                Err(unreachable(address, CallError::Connect { address: address.into(), reason: watchdog::REPLACED.into() }))
+            }
+        }
+    }
+
+    async fn reuse_or_dial(&self, address: &str) -> Result<Arc<Connection>> {
         let slot = self.slots.lock().entry(address.into()).or_default().clone();
         let mut slot = slot.lock().await;
         if let Some(open) = slot.as_ref().filter(|connection| !connection.is_closed()) {
@@ -113,7 +128,22 @@ impl Pool {
             // The broker forgot this client's membership with the old connection.
             self.rebalance.notify_one();
         }
-        Ok(slot.insert(Arc::new(opened)).clone())
+        let opened = slot.insert(Arc::new(opened));
+        self.watch(address, opened);
+        Ok(opened.clone())
+    }
+
+    fn watch(&self, address: &str, connection: &Arc<Connection>) {
+        let Some(nameservers) = self.nameservers.clone() else { return };
+        let (address, slots) = (address.to_owned(), Arc::downgrade(&self.slots));
+        let (closed, connection) = (connection.closed(), Arc::downgrade(connection));
+        tokio::spawn(async move {
+            let retire = || drop(slots.upgrade().and_then(|slots| slots.lock().remove(&address)));
+            tokio::select! {
+                () = closed => {}
+                () = watchdog::watch(connection, &address, &nameservers, retire) => {}
+            }
+        });
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use apogee_common::Timestamp;
+use apogee_common::remoting::bodies::MASTER;
 use apogee_common::remoting::{Command, pull_flag, request, response};
 use bytes::Bytes;
 
@@ -70,6 +71,7 @@ impl Filter {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Pull<'a> {
     pub offset: u64,
     pub filter: &'a Filter,
@@ -80,8 +82,8 @@ pub(crate) struct Pull<'a> {
 }
 
 pub(crate) enum Pulled {
-    /// Encoded records, perhaps none, and the offset to pull next.
-    Records { records: Bytes, next: u64 },
+    /// Encoded records, perhaps none, the offset to pull next, and the id of the replica to ask for it.
+    Records { records: Bytes, next: u64, suggested: u64 },
     /// The offset is outside the queue, or the group has been reset.
     Moved { to: u64, is_past_end: bool },
 }
@@ -101,10 +103,11 @@ impl Source<'_> {
             .field("expressionType", pull.filter.kind());
         let reply = self.pool.call(self.address, request, self.pool.timeout + pull.hold + HOLD_GRACE).await?;
         let next = reply.field("nextBeginOffset");
+        let suggested = reply.field("suggestWhichBrokerId").unwrap_or(MASTER.0);
         match reply.command.code() {
-            response::SUCCESS => Ok(Pulled::Records { records: reply.command.body, next: next? }),
+            response::SUCCESS => Ok(Pulled::Records { records: reply.command.body, next: next?, suggested }),
             response::NOTHING_NEW | response::NOTHING_MATCHED => {
-                Ok(Pulled::Records { records: Bytes::new(), next: next? })
+                Ok(Pulled::Records { records: Bytes::new(), next: next?, suggested })
             }
             response::OFFSET_MOVED => {
                 Ok(Pulled::Moved { to: next?, is_past_end: pull.offset > reply.field("maxOffset")? })

@@ -78,7 +78,7 @@ async fn read_into(
         };
         let next = match source.pull(pull).await? {
             Pulled::Moved { to, .. } => to,
-            Pulled::Records { records, next } => {
+            Pulled::Records { records, next, .. } => {
                 for record in Record::iter(&records).take(max_messages) {
                     let record = record.map_err(|error| source.unreadable(offset, error))?;
                     messages.push(StoredMessage::new(&record, source.queue.clone()));

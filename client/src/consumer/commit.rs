@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use apogee_common::remoting::response;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::alarm::Streak;
@@ -32,7 +32,7 @@ impl Reader {
                 Ok(()) => streak = Streak::default(),
                 Err(error) => {
                     let pause = self.failed(&mut streak, error).await;
-                    settled.run_until_cancelled(sleep(pause)).await;
+                    settled.run_until_cancelled(self.pause(pause)).await;
                     self.changed.notify_one();
                 }
             }
@@ -67,17 +67,22 @@ impl Reader {
     }
 
     /// Sees a step of a handover through a broker's restart, for as long as the lock keeps the next owner
-    /// waiting anyway.
+    /// waiting anyway. A consumer that is closing waits only for a failover, and for up to the request timeout.
     pub async fn persist<F: Future<Output = Result<()>>>(&self, step: impl Fn() -> F) -> Result<()> {
-        let mut failures = 0;
+        let (mut failures, deadline) = (0, Instant::now() + self.subscription.brokers.timeout);
         loop {
             let outcome = step().await;
-            let is_worth_it =
-                self.is_locking() && self.may_own_queue() && !self.subscription.stop.is_cancelled();
-            if !(is_worth_it && outcome.as_ref().is_err_and(Error::is_passing)) {
+            let is_worth_it = match self.subscription.stop.is_cancelled() {
+                true => {
+                    Instant::now() < deadline
+                        && self.nameservers().directory().is_replicated(self.queue.broker())
+                }
+                false => self.is_locking(),
+            };
+            if !(is_worth_it && self.may_own_queue() && outcome.as_ref().is_err_and(Error::is_passing)) {
                 return outcome;
             }
-            sleep(backoff::pause(failures)).await;
+            self.pause(backoff::pause(failures)).await;
             failures += 1;
         }
     }

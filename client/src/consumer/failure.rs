@@ -151,7 +151,7 @@ impl Unacked {
             if streak.has_lasted() {
                 caller.tell(Err(failure));
             }
-            reader.stop.run_until_cancelled(sleep(pause)).await;
+            reader.stop.run_until_cancelled(reader.pause(pause)).await;
         }
     }
 

@@ -104,7 +104,9 @@ impl Reader {
     async fn acquire(&self, lease: &Lease, starting: &mut Option<TaskTrackerToken>) -> bool {
         let (mut streak, mut denials) = (Streak::default(), 0);
         while !self.stop.is_cancelled() {
-            let pause = match self.lock().await {
+            let answer = self.lock().await;
+            let is_denied = matches!(answer, Ok(None));
+            let pause = match answer {
                 Ok(Some(asked_at)) => {
                     lease.set(Some(asked_at));
                     return true;
@@ -116,7 +118,8 @@ impl Reader {
                 Err(error) => self.subscription.alarm.failed(&mut streak, error).await,
             };
             starting.take();
-            self.stop.run_until_cancelled(sleep(pause)).await;
+            let pausing = async { if is_denied { sleep(pause).await } else { self.pause(pause).await } };
+            self.stop.run_until_cancelled(pausing).await;
         }
         false
     }

@@ -1,6 +1,7 @@
 //! A consumer's task: it stays in the group, and keeps a reader on each queue that falls to it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -17,8 +18,9 @@ use super::alarm::Streak;
 use super::allocation;
 use super::reader::Reader;
 use super::subscription::Subscription;
+use crate::directory::Directory;
 use crate::route::Route;
-use crate::{Error, Queue, Result};
+use crate::{Error, Queue, Result, backoff};
 
 /// A broker's notice starts a round at once. This is for new queues, and for a notice that was lost.
 const ROUND_INTERVAL: Duration = Duration::from_secs(5);
@@ -41,6 +43,10 @@ pub(super) struct Member {
     /// Whether the nameservers last said that they have no such topic.
     is_waiting: bool,
     last_heartbeat: Instant,
+    /// The address of each set of the topic, as of the last round.
+    masters: Vec<Arc<str>>,
+    /// Those of them that have had a heartbeat.
+    greeted: Vec<Arc<str>>,
 }
 
 struct Running {
@@ -60,12 +66,31 @@ impl Member {
             has_joined: false,
             is_waiting: false,
             last_heartbeat: Instant::now(),
+            masters: Vec::new(),
+            greeted: Vec::new(),
         };
-        member.round().await?;
+        member.first_round().await?;
         member.has_joined = true;
         member.starting.close();
         member.starting.wait().await;
         Ok(member)
+    }
+
+    /// It waits out a failover, for up to the request timeout.
+    async fn first_round(&mut self) -> Result<()> {
+        let (subscription, mut failures) = (self.subscription.clone(), 0);
+        let (nameservers, deadline) =
+            (&subscription.options.client.nameservers, Instant::now() + subscription.brokers.timeout);
+        loop {
+            let outcome = self.round().await;
+            let set = self.routes[0].brokers().find(|set| nameservers.directory().is_replicated(&set.name));
+            match set.filter(|_| outcome.as_ref().is_err_and(Error::is_passing) && Instant::now() < deadline)
+            {
+                Some(set) => nameservers.pause(&set.name, backoff::pause(failures)).await,
+                None => return outcome,
+            }
+            failures += 1;
+        }
     }
 
     pub async fn run(mut self) -> Result<()> {
@@ -78,17 +103,36 @@ impl Member {
         let mut streak = Streak::default();
         loop {
             let interval = if self.is_waiting { WAITING_ROUND_INTERVAL } else { ROUND_INTERVAL };
-            let _ = timeout(interval, self.subscription.brokers.rebalance.notified()).await;
+            tokio::select! {
+                _ = timeout(interval, self.subscription.brokers.rebalance.notified()) => {}
+                () = self.moved() => {}
+            }
             while let Err(error) = self.round().await {
-                sleep(self.subscription.alarm.failed(&mut streak, error).await).await;
+                let pause = self.subscription.alarm.failed(&mut streak, error).await;
+                let _ = tokio::join!(timeout(pause, self.moved()), sleep(pause.min(MIN_ROUND_INTERVAL)));
             }
             streak = Streak::default();
             sleep(MIN_ROUND_INTERVAL).await;
         }
     }
 
+    /// Returns when a set of the topic has a master that the last round did not know, and that has to learn of us.
+    async fn moved(&self) {
+        let has_moved = |directory: &Directory| {
+            let mut sets = self.routes[0].brokers().zip(&self.masters);
+            sets.any(|(set, address)| directory.master(&set.name).as_ref() != Some(address))
+        };
+        self.subscription.options.client.nameservers.wait_until(has_moved).await;
+    }
+
+    fn newest_masters(&self) -> Vec<Arc<str>> {
+        let nameservers = &self.subscription.options.client.nameservers;
+        self.routes[0].brokers().map(|set| nameservers.master(&set.name)).collect()
+    }
+
     async fn round(&mut self) -> Result<()> {
         self.refresh_route(0).await?;
+        self.masters = self.newest_masters();
         if self.routes[0].shares.is_empty() {
             return Ok(());
         }
@@ -118,16 +162,13 @@ impl Member {
     }
 
     async fn refresh_route(&mut self, feed: usize) -> Result<()> {
-        let Subscription { options, feeds, addresses, .. } = &*self.subscription;
+        let Subscription { options, feeds, .. } = &*self.subscription;
         let found = options.client.nameservers.route(&feeds[feed].topic).await;
         if feed == 0 {
             self.is_waiting = matches!(found, Ok(None));
         }
         match found {
             Ok(Some(route)) => {
-                addresses
-                    .lock()
-                    .extend(route.brokers().map(|broker| (broker.name.clone(), broker.address.clone())));
                 self.routes[feed] = route;
                 feeds[feed].routed.notify_waiters();
             }
@@ -143,8 +184,13 @@ impl Member {
         if is_due {
             self.last_heartbeat = Instant::now();
         }
-        let visits = self.routes[0].brokers().map(|broker| self.visit(&broker.address, group, is_due));
-        join_all(visits).await.into_iter().reduce(Result::or).unwrap_or(Err(Error::NoBroker))
+        // A new master may know us by way of the old one, and would forget us when that stops.
+        let visits =
+            self.masters.iter().map(|at| self.visit(at, group, is_due || !self.greeted.contains(at)));
+        let lists = join_all(visits).await;
+        let answered = self.masters.iter().zip(&lists).filter(|(_, list)| list.is_ok());
+        self.greeted = answered.map(|(address, _)| address.clone()).collect();
+        lists.into_iter().reduce(Result::or).unwrap_or(Err(Error::NoBroker))
     }
 
     /// A heartbeat goes only when it is due or the broker has forgotten us. One can cause a notice, so sending
@@ -191,16 +237,16 @@ impl Member {
     }
 
     /// Commits before leaving, so that whoever takes over starts where this member stopped.
-    async fn leave(self) -> Result<()> {
-        let commits = join_all(self.readers.into_values().map(|reader| reader.task)).await;
-        join_all(self.leaving.into_values()).await;
+    async fn leave(mut self) -> Result<()> {
+        let commits = join_all(take(&mut self.readers).into_values().map(|reader| reader.task)).await;
+        join_all(take(&mut self.leaving).into_values()).await;
         let Subscription { options, client_id, brokers, .. } = &*self.subscription;
         if let Some(group) = &options.group {
             let request =
                 Command::request(request::LEAVE).field("clientID", client_id).field("consumerGroup", group);
             // A failure costs nothing: the connection is about to close, which also means leaving.
-            join_all(self.routes[0].brokers().map(|broker| brokers.ask(&broker.address, request.clone())))
-                .await;
+            let masters = self.newest_masters();
+            join_all(masters.iter().map(|address| brokers.ask(address, request.clone()))).await;
         }
         commits.into_iter().try_for_each(|commit| commit.unwrap_or(Err(Error::Closed)))
     }

@@ -7,6 +7,7 @@ mod allocation;
 mod builder;
 mod commit;
 mod delivery;
+mod detour;
 mod failure;
 mod lock;
 mod member;
@@ -40,7 +41,7 @@ const INBOX_MESSAGES: usize = 256;
 
 /// An endless stream of [`Delivery`], each at least once.
 ///
-/// It rides out restarts of brokers and nameservers. An error in the stream reports trouble that has lasted,
+/// It rides out restarts and failovers. An error in the stream reports trouble that has lasted,
 /// such as a damaged message or a broker that stays away; the consumer keeps trying, so you may read on.
 pub struct Consumer {
     subscription: Arc<Subscription>,

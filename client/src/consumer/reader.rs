@@ -16,10 +16,12 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::alarm::Streak;
 use super::delivery::Unacked;
+use super::detour::Detour;
 use super::failure::Failure;
 use super::lock::Lease;
 use super::progress::Progress;
 use super::subscription::{Feed, Subscription};
+use crate::nameservers::Nameservers;
 use crate::pull::{MAX_PULL_BYTES, MAX_PULL_MESSAGES, Pull, Pulled, Source};
 use crate::stored::MAX_TIME;
 use crate::{Error, Queue, Result, Start, StoredMessage};
@@ -41,6 +43,7 @@ pub(super) struct Reader {
     pub progress: Mutex<Progress>,
     /// When the last message that it fetched was stored.
     last_stored_at: Mutex<Option<Timestamp>>,
+    pub detour: Mutex<Detour>,
     /// Wakes whoever commits.
     pub changed: Notify,
     /// If it is ordered: one permit, which a message keeps until it is settled.
@@ -60,6 +63,7 @@ impl Reader {
         Arc::new(Self {
             progress: Mutex::default(),
             last_stored_at: Mutex::default(),
+            detour: Mutex::default(),
             changed: Notify::new(),
             turn: options.is_ordered.then(|| Arc::new(Semaphore::new(1))),
             lease: (options.is_ordered && options.shared_group().is_some()).then(Lease::default),
@@ -147,7 +151,7 @@ impl Reader {
                 }
                 Err(error) => {
                     self.subscription.brokers.rebalance.notify_one();
-                    sleep(self.failed(&mut streak, error).await).await;
+                    self.pause(self.failed(&mut streak, error).await).await;
                 }
             }
         }
@@ -191,9 +195,10 @@ impl Reader {
             hold: HOLD,
         };
         let asked_at = Instant::now();
-        match source.pull(pull).await? {
+        let Some(pulled) = self.fetch(source, pull).await? else { return Ok(()) };
+        match pulled {
             Pulled::Moved { to, is_past_end } => self.follow(source, to, is_past_end).await?,
-            Pulled::Records { records, next } => {
+            Pulled::Records { records, next, .. } => {
                 for record in Record::iter(&records) {
                     let at = || self.progress.lock().next().unwrap_or(offset);
                     let record = record.map_err(|error| source.unreadable(at(), error))?;
@@ -280,7 +285,16 @@ impl Reader {
     }
 
     pub fn address(&self) -> Arc<str> {
-        self.subscription.addresses.lock()[self.queue.broker()].clone()
+        self.nameservers().master(self.queue.broker())
+    }
+
+    pub fn nameservers(&self) -> &Arc<Nameservers> {
+        &self.subscription.options.client.nameservers
+    }
+
+    /// After a failure. It ends early if the queue's set gets a new master.
+    pub async fn pause(&self, pause: Duration) {
+        self.nameservers().pause(self.queue.broker(), pause).await;
     }
 
     pub fn source<'a>(&'a self, address: &'a str) -> Source<'a> {

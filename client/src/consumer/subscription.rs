@@ -37,8 +37,6 @@ pub(super) struct Subscription {
     began_at: SystemTime,
     /// Its own connections, since a broker knows a member by its connection.
     pub brokers: Pool,
-    /// By broker name. An entry outlives its route, for a last commit.
-    pub addresses: Mutex<HashMap<Arc<str>, Arc<str>>>,
     /// How many queues it reads now.
     pub queue_count: AtomicUsize,
     pub unacked: Arc<Budget>,
@@ -90,8 +88,7 @@ impl Subscription {
             feeds: [own].into_iter().chain(retries).collect(),
             client_id: format!("rust@{}#{}", std::process::id(), unique_id().as_str()),
             began_at: SystemTime::now(),
-            brokers: Pool::new(options.client.brokers.timeout),
-            addresses: Mutex::default(),
+            brokers: options.client.brokers.sibling(None),
             queue_count: AtomicUsize::new(0),
             unacked: Budget::new(options.max_unacked_bytes),
             alarm: Alarm::new(inbox.clone()),

@@ -52,7 +52,8 @@ pub(super) struct Outgoing {
     /// No batch can carry it; or one that did was refused, and it goes by itself to learn whose fault that was.
     pub goes_alone: bool,
     /// Never sent again once it may be stored. A second half message could be committed beside the first, and
-    /// a second timer would outlive the recall of the first.
+    /// a second timer would outlive the recall of the first. Nor does it help to ask a new master whether it has
+    /// the first: the old one may wake up later, and pass on the request that it had not read yet.
     pub at_most_once: bool,
     /// Against the budget of what is held, and then of what is in flight.
     pub charges: [Option<Charge>; 2],

@@ -1,4 +1,4 @@
-//! The brokers of a producer's topic: where they are, and how to reach one through a restart.
+//! The brokers of a producer's topic: where they are, and how to reach one through a restart or a failover.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use apogee_common::catalog::{Permission, Queues};
 use apogee_common::names;
-use apogee_common::remoting::{Command, response};
+use apogee_common::remoting::Command;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use super::batch::NEW_TOPIC_QUEUES;
 use crate::pool::Reply;
@@ -48,7 +48,8 @@ impl Brokers {
         if let Some(route) = self.route().await? {
             if route.writable().is_empty() {
                 return Err(Error::invalid(format_args!(
-                    "the topic `{topic}` takes no sends; allow them with `apogee topic update {topic} --writable true`"
+                    "the topic `{topic}` takes no sends; allow them with `apogee topic update {topic} --writable true`, \
+                     or if its sets are draining, give it another with `apogee cluster share`"
                 )));
             }
             return Ok(route);
@@ -95,18 +96,16 @@ impl Brokers {
         let trying = async {
             let mut failures = 0;
             loop {
-                let address = self.seen.lock().get(name).map(|broker| broker.address.clone());
+                let address = self.client.nameservers.directory().master(name);
                 let outcome = match address {
                     Some(address) => attempt(address).await,
                     None => Err(missing(format!("the route of `{}` has no broker {name:?}", self.topic))),
                 };
                 match outcome {
-                    Err(error) if error.is_passing() || error.code() == Some(response::UNAVAILABLE) => {
-                        last_failure = error;
-                    }
+                    Err(error) if error.is_passing() => last_failure = error,
                     outcome => return outcome,
                 }
-                sleep(backoff::pause(failures)).await;
+                self.client.nameservers.pause(name, backoff::pause(failures)).await;
                 failures += 1;
                 // It may come back at another address. Without a nameserver, the old one is all there is.
                 let _ = self.route().await;

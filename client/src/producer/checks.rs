@@ -125,7 +125,7 @@ impl Checks {
 
     async fn answer(&self, address: &str, half: StoredMessage, position: LogPosition, offset: u64) {
         let _turn = self.running.acquire().await;
-        let (id, topic) = (half.id().to_owned(), half.topic().to_owned());
+        let (id, topic, queue) = (half.id().to_owned(), half.topic().to_owned(), half.queue().clone());
         let outcome = match self.checker.verdict(half).await {
             Verdict::Commit => system_flag::COMMITTED,
             Verdict::Rollback => system_flag::ROLLED_BACK,
@@ -133,7 +133,14 @@ impl Checks {
         };
         let request =
             Half { group: &self.checker.group, topic: &topic, id: &id, position, offset }.end(outcome, true);
-        if let Err(error) = self.brokers.client.brokers.ask(address, request).await {
+        let client = &self.brokers.client;
+        // Another replica knows the half message by the same position.
+        let is_replicated = client.nameservers.directory().is_replicated(queue.broker());
+        let told = match is_replicated {
+            true => self.brokers.ask(queue.broker(), request).await,
+            false => client.brokers.ask(address, request).await,
+        };
+        if let Err(error) = told {
             tracing::warn!("the checker's verdict on {id:?} did not take effect: {error}");
         }
     }

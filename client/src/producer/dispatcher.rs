@@ -8,7 +8,7 @@ use apogee_common::remoting::response;
 use futures_util::StreamExt;
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
-use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
+use tokio::time::{Instant, MissedTickBehavior, interval_at};
 use tokio_util::sync::DropGuard;
 
 use super::batch::{Batch, Outgoing};
@@ -84,26 +84,28 @@ impl Dispatcher {
             while let Some(message) = self.line.admit() {
                 self.lanes.push(message);
             }
-            let Some((mut batch, address)) = self.lanes.next_batch(now) else { return };
+            let Some(mut batch) = self.lanes.next_batch(now) else { return };
             let was_keyed = batch.is_keyed();
             batch
                 .messages
                 .extract_if(.., |message| message.deadline <= now)
                 .for_each(|late| self.expire(late));
             match batch.messages.iter().map(|message| message.deadline).min() {
-                Some(deadline) => self.send(batch, address, deadline),
+                Some(deadline) => self.send(batch, deadline),
                 None => self.lanes.finish(batch.queue, was_keyed, Vec::new()),
             }
         }
     }
 
-    fn send(&mut self, batch: Batch, address: Arc<str>, deadline: Instant) {
+    fn send(&mut self, batch: Batch, deadline: Instant) {
         let brokers = self.brokers.clone();
         self.out.push(Box::pin(async move {
             let left = || deadline.saturating_duration_since(Instant::now());
+            let (nameservers, set) = (&brokers.client.nameservers, batch.queue.broker());
             if let Some(earlier) = batch.messages[0].failures.checked_sub(1) {
-                sleep(backoff::pause(earlier).min(left() / 2)).await;
+                nameservers.pause(set, backoff::pause(earlier).min(left() / 2)).await;
             }
+            let address = nameservers.master(set);
             let shared = &*brokers.client.brokers;
             // Whole milliseconds, for the sake of the error's text.
             let limit =
@@ -145,10 +147,11 @@ impl Dispatcher {
         use response::{
             ILLEGAL_MESSAGE, INVALID_PARAMETER, NO_PERMISSION, NO_TOPIC, SYSTEM_ERROR, UNAVAILABLE,
         };
-        let is_refusal = matches!(
-            error.code(),
-            Some(SYSTEM_ERROR | UNAVAILABLE | NO_PERMISSION | NO_TOPIC | INVALID_PARAMETER)
-        );
+        let is_refusal = match error.code() {
+            // A set is unavailable while it elects a master or waits for a slave, which is an outage like any other.
+            Some(UNAVAILABLE) => !self.brokers.client.nameservers.directory().is_replicated(queue.broker()),
+            code => matches!(code, Some(SYSTEM_ERROR | NO_PERMISSION | NO_TOPIC | INVALID_PARAMETER)),
+        };
         // Apache RocketMQ calls a batch over its size limit a system error.
         if messages.len() > 1 && matches!(error.code(), Some(ILLEGAL_MESSAGE | SYSTEM_ERROR)) {
             messages.iter_mut().for_each(|message| message.goes_alone = true);
@@ -158,7 +161,7 @@ impl Dispatcher {
             tracing::debug!("a send to {queue} of `{}` failed: {error}", self.brokers.topic);
             self.lanes.avoid(queue.broker(), Instant::now());
             self.look_up_route();
-            // Either code can follow a write whose flush failed.
+            // Either code can follow a write whose flush failed, or a request that was passed on to a master.
             if has_left && matches!(error.code(), None | Some(SYSTEM_ERROR | UNAVAILABLE)) {
                 let unknown = messages.extract_if(.., |message| message.at_most_once);
                 unknown.for_each(|message| message.settle(Err(self.unconfirmed(&error))));

@@ -7,7 +7,6 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::mem;
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -25,11 +24,10 @@ const MAX_KEYLESS_BATCHES: usize = 8;
 const AVOID_FOR: Duration = Duration::from_secs(15);
 
 pub(super) struct Lanes {
-    route: Route,
     /// Never empty.
     queues: Vec<Queue>,
-    /// Keys move with the route, so it waits here until none of their batches is out.
-    next_route: Option<Route>,
+    /// Keys move with the queues, so new ones wait here until none of their batches is out.
+    next_queues: Option<Vec<Queue>>,
     /// A queue has an entry while it has a batch out or is in `due`.
     keyed: HashMap<Queue, VecDeque<Outgoing>>,
     due: VecDeque<Queue>,
@@ -48,8 +46,7 @@ impl Lanes {
         Self {
             turn: first_turn % queues.len(),
             queues,
-            route,
-            next_route: None,
+            next_queues: None,
             keyed: HashMap::new(),
             due: VecDeque::new(),
             keyed_out: 0,
@@ -60,7 +57,7 @@ impl Lanes {
     }
 
     pub fn reroute(&mut self, route: Route) {
-        self.next_route = (route != self.route).then_some(route);
+        self.next_queues = Some(route.writable()).filter(|queues| *queues != self.queues);
     }
 
     pub fn push(&mut self, message: Outgoing) {
@@ -74,14 +71,14 @@ impl Lanes {
         lane.push_back(message);
     }
 
-    /// A batch that can go now, with its broker's address. It is out until [`Self::finish`].
-    pub fn next_batch(&mut self, now: Instant) -> Option<(Batch, Arc<str>)> {
-        if let Some(route) = self.next_route.take_if(|_| self.keyed_out == 0) {
-            (self.queues, self.route) = (route.writable(), route);
+    /// A batch that can go now. It is out until [`Self::finish`].
+    pub fn next_batch(&mut self, now: Instant) -> Option<Batch> {
+        if let Some(queues) = self.next_queues.take_if(|_| self.keyed_out == 0) {
+            self.queues = queues;
             self.due.clear();
             mem::take(&mut self.keyed).into_values().flatten().for_each(|message| self.push(message));
         }
-        let batch = if let Some(queue) = self.due.pop_front_if(|_| self.next_route.is_none()) {
+        let batch = if let Some(queue) = self.due.pop_front_if(|_| self.next_queues.is_none()) {
             self.keyed_out += 1;
             Batch { messages: take_batch(self.keyed.get_mut(&queue).expect("a due queue has a lane")), queue }
         } else if !self.keyless.is_empty() && self.keyless_out < MAX_KEYLESS_BATCHES {
@@ -90,8 +87,7 @@ impl Lanes {
         } else {
             return None;
         };
-        let address = self.route.address(&batch.queue).expect("the queue came from this route");
-        Some((batch, address))
+        Some(batch)
     }
 
     /// A batch is back. Those of its messages that go `again` do so before any others.
@@ -153,7 +149,7 @@ mod tests {
     }
 
     fn next(lanes: &mut Lanes) -> Option<Batch> {
-        lanes.next_batch(Instant::now()).map(|(batch, _)| batch)
+        lanes.next_batch(Instant::now())
     }
 
     fn bodies(batch: &Batch) -> Vec<u8> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use apogee_common::message_id::unique_id;
 use apogee_common::remoting::bodies::{Heartbeat, ProducerData};
-use apogee_common::remoting::{Command, request, response};
+use apogee_common::remoting::{Command, Connection, request, response};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -20,6 +20,7 @@ use super::brokers::Brokers;
 use super::checks::{Checker, Checks};
 use super::dispatcher::ROUTE_REFRESH;
 use super::request::Replies;
+use crate::nameservers::Nameservers;
 use crate::pool::{Caller, Pool};
 use crate::route::Broker;
 use crate::{Result, backoff};
@@ -58,7 +59,7 @@ impl Presence {
             replies: Replies::default(),
         });
         let presence =
-            Arc::new(Self { pool: Pool::of(identity.clone(), brokers.client.brokers.timeout), identity });
+            Arc::new(Self { pool: brokers.client.brokers.sibling(Some(identity.clone())), identity });
         join_all(listed.iter().map(|broker| presence.pool.open(&broker.address, START_GRACE))).await;
         let kept = presence.clone();
         tokio::spawn(async move {
@@ -77,10 +78,12 @@ impl Presence {
         let mut attended = HashMap::new();
         loop {
             let now = Instant::now();
-            for Broker { address, .. } in listed {
-                let attend =
-                    || (now, AbortOnDropHandle::new(tokio::spawn(self.clone().attend(address.clone()))));
-                attended.entry(address.clone()).or_insert_with(attend).0 = now;
+            for Broker { name, .. } in listed {
+                let attending = self.clone().attend(name.clone(), brokers.client.nameservers.clone());
+                attended
+                    .entry(name)
+                    .or_insert_with(|| (now, AbortOnDropHandle::new(tokio::spawn(attending))))
+                    .0 = now;
             }
             attended.retain(|_, (listed_at, _)| now < *listed_at + FORGET_AFTER);
             listed = loop {
@@ -93,24 +96,31 @@ impl Presence {
         }
     }
 
-    async fn attend(self: Arc<Self>, address: Arc<str>) {
+    async fn attend(self: Arc<Self>, set: Arc<str>, nameservers: Arc<Nameservers>) {
         let mut failures = 0;
         loop {
+            let address = nameservers.master(&set);
             match self.pool.open(&address, self.pool.timeout).await {
                 Ok(connection) => {
                     failures = 0;
-                    while timeout(HEARTBEAT_INTERVAL, connection.closed()).await.is_err() {
-                        if connection.call(self.identity.heartbeat(), self.pool.timeout).await.is_err() {
-                            // A host that lost its power closes nothing.
-                            self.pool.discard(&address);
-                            break;
-                        }
+                    tokio::select! {
+                        () = self.keep_beating(&address, &connection) => {}
+                        () = nameservers.moved(&set, &address) => self.pool.discard(&address),
                     }
                 }
                 Err(error) => tracing::debug!("a producer of `{}` will try again: {error}", self.group()),
             }
-            sleep(backoff::pause(failures)).await;
+            nameservers.pause(&set, backoff::pause(failures)).await;
             failures = failures.saturating_add(1);
+        }
+    }
+
+    async fn keep_beating(&self, address: &str, connection: &Connection) {
+        while timeout(HEARTBEAT_INTERVAL, connection.closed()).await.is_err() {
+            if connection.call(self.identity.heartbeat(), self.pool.timeout).await.is_err() {
+                // A host that lost its power closes nothing.
+                return self.pool.discard(address);
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ impl Producer {
     /// Recalls a timer of this topic by [its handle](super::Receipt::recall_handle), which may come from any
     /// producer. `Ok` means that it will never be delivered, and a second recall says the same.
     ///
-    /// It fails as [`Error::TooLate`] once the timer has fired, and rides out a restart of the broker.
+    /// It fails as [`Error::TooLate`] once the timer has fired, and rides out a restart or a failover.
     pub async fn recall(&self, handle: &str) -> Result<()> {
         let brokers = &self.0.brokers;
         let RecallHandle { topic, broker, .. } = RecallHandle::parse(handle).ok_or_else(|| {

@@ -68,7 +68,7 @@ impl Transaction {
         &self.receipt
     }
 
-    /// Publishes the message, and waits until the broker has made that durable. It rides out a restart.
+    /// Publishes the message, and waits until the broker has made that durable. It rides out a restart or a failover.
     ///
     /// [`Error::SettledOtherwise`] means that it was rolled back first. After any other error the checker settles
     /// it, if this call did not.

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
@@ -46,6 +46,7 @@ struct Shared {
     waiting: Mutex<HashMap<i32, oneshot::Sender<Command>>>,
     closed: CancellationToken,
     reason: Mutex<String>,
+    frames_received: AtomicU64,
 }
 
 impl Connection {
@@ -102,8 +103,25 @@ impl Connection {
         self.shared.closed.is_cancelled()
     }
 
-    pub async fn closed(&self) {
-        self.shared.closed.cancelled().await;
+    /// The future does not keep the connection open.
+    pub fn closed(&self) -> impl Future<Output = ()> + use<> {
+        self.shared.closed.clone().cancelled_owned()
+    }
+
+    /// Fails every call as lost, for this reason.
+    pub fn close(&self, reason: &str) {
+        *self.shared.reason.lock() = reason.into();
+        self.shared.closed.cancel();
+    }
+
+    /// Whether any call waits for its response.
+    pub fn has_calls(&self) -> bool {
+        !self.shared.waiting.lock().is_empty()
+    }
+
+    /// It rises as long as the server shows signs of life.
+    pub fn frames_received(&self) -> u64 {
+        self.shared.frames_received.load(Ordering::Relaxed)
     }
 
     async fn within<T>(
@@ -115,7 +133,7 @@ impl Connection {
         tokio::select! {
             biased;
             Some(done) = work => Ok(done),
-            () = self.closed() => Err(CallError::Lost { address: address(), reason: self.shared.reason.lock().clone() }),
+            () = self.shared.closed.cancelled() => Err(CallError::Lost { address: address(), reason: self.shared.reason.lock().clone() }),
             () = tokio::time::sleep(limit) => Err(CallError::TimedOut { address: address(), limit }),
         }
     }
@@ -143,6 +161,7 @@ async fn read(
             Some(Err(error)) => return error,
             None => return io::Error::other("the server closed it"),
         };
+        shared.frames_received.fetch_add(1, Ordering::Relaxed);
         let envelope = command.header.envelope;
         if envelope.is_response() {
             if let Some(caller) = shared.waiting.lock().remove(&envelope.opaque) {

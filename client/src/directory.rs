@@ -1,0 +1,101 @@
+//! Where each broker set is, as the nameservers last said to anyone in this client.
+//!
+//! Every request takes its address from here at the moment it leaves, so one lookup moves them all to a new
+//! master. A set that the nameservers stop listing keeps its entry: brokers outlive their nameservers.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+
+use apogee_common::remoting::bodies::{BrokerData, MASTER};
+
+/// For each set. Connections to older addresses have long been closed.
+const MAX_FORMER_ADDRESSES: usize = 16;
+
+#[derive(Default)]
+pub(crate) struct Directory(HashMap<String, Set>);
+
+#[derive(Default)]
+struct Set {
+    /// By broker id. It has a master.
+    listed: BTreeMap<u64, Arc<str>>,
+    /// Addresses that are listed no more, newest first.
+    former: VecDeque<Arc<str>>,
+    /// Whether it has ever had a slave, and so may fail over.
+    is_replicated: bool,
+}
+
+impl Set {
+    fn lists(&self, address: &str) -> bool {
+        self.listed.values().any(|listed| **listed == *address)
+    }
+
+    fn listed_once(&self, address: &str) -> bool {
+        self.former.iter().any(|former| **former == *address)
+    }
+}
+
+impl Directory {
+    /// Returns whether that is news. A set with no master is none, since there is nowhere else to go.
+    pub fn note(&mut self, data: &BrokerData) -> bool {
+        if !data.broker_addrs.contains_key(&MASTER) {
+            return false;
+        }
+        let listed = data.broker_addrs.iter().map(|(id, address)| (id.0, address.as_str().into())).collect();
+        let set = self.0.entry(data.broker_name.clone()).or_default();
+        let before = std::mem::replace(&mut set.listed, listed);
+        for address in before.values() {
+            if !set.lists(address) && !set.listed_once(address) {
+                set.former.push_front(address.clone());
+            }
+        }
+        set.former.truncate(MAX_FORMER_ADDRESSES);
+        set.is_replicated |= set.listed.len() > 1;
+        before != set.listed
+    }
+
+    pub fn master(&self, set: &str) -> Option<Arc<str>> {
+        self.replica(set, MASTER.0)
+    }
+
+    pub fn replica(&self, set: &str, id: u64) -> Option<Arc<str>> {
+        self.0.get(set)?.listed.get(&id).cloned()
+    }
+
+    pub fn is_replicated(&self, set: &str) -> bool {
+        self.0.get(set).is_some_and(|set| set.is_replicated)
+    }
+
+    /// Whether it is or was the address of a broker that another could take over from.
+    pub fn is_replica(&self, address: &str) -> bool {
+        self.0.values().any(|set| set.is_replicated && (set.lists(address) || set.listed_once(address)))
+    }
+
+    /// Whether its set has another master, and goes on without it.
+    pub fn has_left(&self, address: &str) -> bool {
+        self.0.values().any(|set| set.listed_once(address)) && !self.0.values().any(|set| set.lists(address))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use apogee_common::remoting::json::Bare;
+
+    use super::*;
+
+    fn note(directory: &mut Directory, listed: &[(u64, &str)]) -> bool {
+        let broker_addrs = listed.iter().map(|(id, address)| (Bare(*id), address.to_string())).collect();
+        directory.note(&BrokerData { broker_addrs, broker_name: "a".into(), cluster: "c".into() })
+    }
+
+    #[test]
+    fn a_broker_has_left_only_while_its_set_has_a_master_and_does_not_list_it() {
+        let directory = &mut Directory::default();
+        assert!(note(directory, &[(0, "x")]) && !directory.is_replica("x"));
+        assert!(note(directory, &[(0, "y"), (1, "x")]) && !note(directory, &[(0, "y"), (1, "x")]));
+        assert!(directory.is_replica("x") && !directory.has_left("x"));
+        assert!(!note(directory, &[(1, "x")]) && !directory.has_left("y"));
+        assert!(note(directory, &[(0, "x")]) && directory.has_left("y") && directory.is_replica("y"));
+        assert!(note(directory, &[(0, "x"), (2, "y")]) && !directory.has_left("y"));
+        assert_eq!([0, 2].map(|id| directory.replica("a", id)), [Some("x".into()), Some("y".into())]);
+    }
+}

@@ -1,0 +1,74 @@
+//! Waiting for a set to move. However many wait, one lookup is out at a time, and ever fewer as time passes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::directory::Directory;
+use crate::nameservers::Nameservers;
+
+const MIN_INTERVAL: Duration = Duration::from_millis(25);
+const MAX_INTERVAL: Duration = Duration::from_secs(1);
+/// Between those limits, lookups are apart by this fraction of the time that the search has taken.
+const INTERVALS_PER_AGE: u32 = 50;
+/// A search that nobody has wanted for this long is over.
+const SEARCH_GAP: Duration = Duration::from_secs(2);
+/// While there are connections to replicas and nothing is wrong.
+const IDLE_INTERVAL: Duration = Duration::from_secs(5);
+
+pub(crate) struct Search {
+    began_at: Instant,
+    wanted_at: Instant,
+    asked_at: Instant,
+    /// A task of its own, so that a short pause does not cut it off before its answer.
+    lookup: Option<JoinHandle<()>>,
+}
+
+impl Search {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self { began_at: now, wanted_at: now, asked_at: now, lookup: None }
+    }
+
+    fn look_up(&mut self, interval: Duration, lookup: impl Future<Output = ()> + Send + 'static) {
+        if self.asked_at.elapsed() >= interval && self.lookup.as_ref().is_none_or(JoinHandle::is_finished) {
+            (self.asked_at, self.lookup) = (Instant::now(), Some(tokio::spawn(lookup)));
+        }
+    }
+}
+
+impl Nameservers {
+    /// The pause after a failure at `set`. It ends as soon as the set has another master.
+    pub async fn pause(self: &Arc<Self>, set: &str, pause: Duration) {
+        if !self.directory().is_replicated(set) {
+            return sleep(pause).await;
+        }
+        let master = self.directory().master(set);
+        let _ = timeout(pause, self.search_until(|directory| directory.master(set) != master)).await;
+    }
+
+    /// Keeps asking the nameservers until `is_over`.
+    pub async fn search_until(self: &Arc<Self>, is_over: impl Fn(&Directory) -> bool) {
+        while !is_over(&self.directory()) {
+            self.hurry();
+            let _ = timeout(MIN_INTERVAL, self.wait_until(&is_over)).await;
+        }
+    }
+
+    /// Learns of a handover that fails no request, as the old master passes them on.
+    pub fn keep_up(self: &Arc<Self>) {
+        let nameservers = self.clone();
+        self.search.lock().look_up(IDLE_INTERVAL, async move { drop(nameservers.brokers().await) });
+    }
+
+    fn hurry(self: &Arc<Self>) {
+        let (mut search, now, nameservers) = (self.search.lock(), Instant::now(), self.clone());
+        if now - std::mem::replace(&mut search.wanted_at, now) > SEARCH_GAP {
+            search.began_at = now;
+        }
+        let interval = ((now - search.began_at) / INTERVALS_PER_AGE).clamp(MIN_INTERVAL, MAX_INTERVAL);
+        search.look_up(interval, async move { nameservers.look_for_news().await });
+    }
+}
