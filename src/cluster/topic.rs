@@ -43,7 +43,7 @@ enum Action {
 struct Settings {
     /// The topic's name
     topic: String,
-    /// Queues on each broker: 8 for a new topic
+    /// Queues on each broker: 8 for a topic that no broker has yet
     #[arg(short, long, value_name = "N")]
     queues: Option<u32>,
     /// Whether consumers may read it
