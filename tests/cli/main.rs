@@ -1,9 +1,11 @@
 //! The client commands of the real binary. Set `APOGEE_TEST_NAMESERVER` to run `portable` on another cluster.
 
 mod attributes;
+mod cluster;
 mod dead_letters;
 mod doctor;
 mod faults;
+mod local;
 mod portable;
 mod refusals;
 #[path = "../support/mod.rs"]

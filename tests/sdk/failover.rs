@@ -1,0 +1,258 @@
+//! A set of replicas whose master is killed, frozen, moved or stopped under its clients.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use apogee_client::{Client, Consumer, Delivery, Error, Message, Producer, Verdict};
+use apogee_common::message_id::parse_offset_id;
+use rustix::process::Signal;
+use tokio::sync::watch;
+use tokio::task::{JoinHandle, block_in_place};
+
+use crate::support::cluster::{Nodes, SET, master_of};
+use crate::support::eventually;
+use crate::{connect, next, numbered, one_queue, published, send_all, take, text};
+
+/// Under the request timeout and the route refresh, so that neither can be what moved a client.
+const AT_ONCE: Duration = Duration::from_secs(7);
+
+async fn start(nameservers: usize, replicas: usize, args: &[&str]) -> (Nodes, Client) {
+    let nodes = block_in_place(|| Nodes::start(nameservers, replicas, args));
+    let client = one_queue(connect(&nodes.peers).await, "orders").await;
+    (nodes, client)
+}
+
+/// Sends numbers one after another, and reads them in an ordered group. Any error fails the test.
+struct Traffic {
+    /// How many have come back, each after all before it.
+    delivered: watch::Receiver<u32>,
+    tasks: [JoinHandle<()>; 2],
+}
+
+impl Traffic {
+    async fn start(client: &Client) -> Self {
+        let producer = client.producer("orders").await.unwrap();
+        let mut consumer = client.consumer("orders").group("billing").ordered().await.unwrap();
+        let (count, delivered) = watch::channel(0);
+        let mut seen = delivered.clone();
+        let sending = tokio::spawn(async move {
+            for number in 0.. {
+                producer.send(Message::new(number.to_string()).key("k")).await.unwrap();
+                seen.wait_for(|count| count + 8 > number).await.unwrap();
+            }
+        });
+        let reading = tokio::spawn(async move {
+            loop {
+                let number: u32 = take(&mut consumer, 1).await[0].parse().unwrap();
+                // A send that was repeated leaves a copy right behind the first.
+                let expected = *count.borrow();
+                assert!(number == expected || number + 1 == expected, "{number} came in place of {expected}");
+                count.send_replace(number + 1);
+            }
+        });
+        let mut traffic = Self { delivered, tasks: [sending, reading] };
+        traffic.goes_on().await;
+        traffic
+    }
+
+    /// Waits for more messages than can have been under way.
+    async fn goes_on(&mut self) {
+        let wanted = *self.delivered.borrow() + 30;
+        let [sending, reading] = &mut self.tasks;
+        tokio::select! {
+            Ok(_) = self.delivered.wait_for(|count| *count >= wanted) => {}
+            ended = sending => panic!("the producer has ended: {ended:?}"),
+            ended = reading => panic!("the consumer has ended: {ended:?}"),
+        }
+    }
+
+    async fn goes_on_at_once(&mut self) {
+        let began = Instant::now();
+        self.goes_on().await;
+        assert!(began.elapsed() < AT_ONCE, "it took {:?}", began.elapsed());
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sends_and_an_ordered_consumer_go_on_through_kills_of_the_master() {
+    let (mut nodes, client) = start(1, 3, &[]).await;
+    let mut traffic = Traffic::start(&client).await;
+    for _ in 0..2 {
+        let master = block_in_place(|| nodes.master(SET));
+        nodes.brokers[master].kill();
+        traffic.goes_on_at_once().await;
+        block_in_place(|| {
+            nodes.brokers[master].restart();
+            nodes.wait_in_sync(SET, 3);
+        });
+    }
+    let delivered = u64::from(*traffic.delivered.borrow());
+    eventually("the member to commit at the new master", async || {
+        let group = client.admin().group("billing").await.unwrap();
+        group.members.len() == 1 && group.progress.iter().any(|queue| queue.committed > delivered)
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_frozen_master_is_left_even_with_a_frozen_nameserver_first_in_the_list() {
+    let nodes = block_in_place(|| Nodes::start(3, 3, &[]));
+    let (master, follower) = block_in_place(|| {
+        let follower = nodes.wait_for("a follower", |status| {
+            let all_vote =
+                status.nameservers.iter().all(|node| ["leader", "follower"].contains(&&*node.state));
+            status.nameservers.into_iter().find(|node| all_vote && node.state == "follower")
+        });
+        (nodes.master(SET), follower.address)
+    });
+    let client = one_queue(connect(&format!("{follower},{}", nodes.peers)).await, "orders").await;
+    let mut traffic = Traffic::start(&client).await;
+    nodes.nameservers.iter().find(|it| it.nameserver() == follower).unwrap().signal(Signal::STOP);
+    nodes.brokers[master].signal(Signal::STOP);
+    traffic.goes_on_at_once().await;
+
+    let began = Instant::now();
+    connect(&format!("{follower},{}", nodes.peers)).await.producer("new").await.unwrap();
+    assert!(began.elapsed() < Duration::from_secs(3), "it took {:?}", began.elapsed());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn outcomes_checks_recalls_and_a_last_commit_reach_the_new_master() {
+    let checks = ["--transaction-timeout", "200ms", "--transaction-check-interval", "200ms"];
+    let (mut nodes, client) =
+        start(1, 3, &[&checks[..], &["--transaction-max-checks", "1000"]].concat()).await;
+    let (decide, decided) = watch::channel(false);
+    let producer = client.producer("orders").checker("shop", move |half| {
+        let is_decided = *decided.borrow() && half.body() == b"checked";
+        async move { if is_decided { Verdict::Commit } else { Verdict::Unknown } }
+    });
+    let producer = producer.await.unwrap();
+    producer.send("plain").await.unwrap();
+    let mut consumer = client.consumer("orders").group("billing").await.unwrap();
+    let in_hand = next(&mut consumer).await;
+    let timer = producer.send(Message::new("recalled").delay(Duration::from_secs(3600))).await.unwrap();
+    let committed = producer.transaction("committed").await.unwrap();
+    let rolled_back = producer.transaction("rolled back").await.unwrap();
+    drop(producer.transaction("checked").await.unwrap());
+
+    let master = block_in_place(|| nodes.master(SET));
+    nodes.brokers[master].kill();
+    let began = Instant::now();
+    in_hand.ack().await.unwrap();
+    let recall = producer.recall(timer.recall_handle().unwrap());
+    tokio::try_join!(committed.commit(), rolled_back.rollback(), recall, consumer.close()).unwrap();
+    decide.send_replace(true);
+    let mut successor = client.consumer("orders").group("billing").await.unwrap();
+    assert_eq!(take(&mut successor, 2).await, ["committed", "checked"]);
+    assert!(began.elapsed() < AT_ONCE, "it took {:?}", began.elapsed());
+    assert!(client.admin().timers().await.unwrap().next().await.is_none());
+    assert_eq!(published(&client, "orders").await, ["plain", "committed", "checked"]);
+}
+
+/// Timers are never sent twice, so each call that is given up shows as an error.
+async fn send_timers_during<T>(
+    producer: &Producer,
+    work: impl Future<Output = T>,
+) -> (Vec<Result<String, Error>>, T) {
+    let (finish, finished) = watch::channel(false);
+    let sending = async || {
+        let mut outcomes = Vec::new();
+        while !*finished.borrow() {
+            let sent = producer.send(Message::new("later").delay(Duration::from_secs(3600))).await;
+            outcomes.push(sent.map(|receipt| receipt.id().to_owned()));
+        }
+        outcomes
+    };
+    let working = async {
+        let done = work.await;
+        finish.send_replace(true);
+        done
+    };
+    let (first, second, done) = tokio::join!(sending(), sending(), working);
+    ([first, second].concat(), done)
+}
+
+async fn timer_ids(client: &Client) -> Vec<String> {
+    let (mut timers, mut ids) = (client.admin().timers().await.unwrap(), Vec::new());
+    while let Some(timer) = timers.next().await {
+        ids.push(timer.unwrap().id().to_owned());
+    }
+    ids
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_handover_and_a_sigterm_fail_no_call_and_the_stopping_broker_is_soon_let_go() {
+    let (mut nodes, client) = start(1, 3, &[]).await;
+    let mut traffic = Traffic::start(&client).await;
+    let idle = connect(&nodes.peers).await;
+    let producer = client.producer("orders").checker("shop", |_| async { Verdict::Unknown }).await.unwrap();
+    let outcomes = send_timers_during(&producer, async {
+        assert!(client.admin().hand_over(SET).await.unwrap().changed);
+        traffic.goes_on_at_once().await;
+        idle.admin().topics().await.unwrap();
+        let stopping = tokio::task::spawn_blocking(move || {
+            let (master, began) = (nodes.master(SET), Instant::now());
+            assert!(nodes.brokers[master].terminate().success());
+            (began.elapsed(), nodes)
+        });
+        let (took, rest) = stopping.await.unwrap();
+        assert!(took < Duration::from_secs(15), "it took {took:?} to stop");
+        traffic.goes_on_at_once().await;
+        rest
+    });
+    let (outcomes, _nodes) = outcomes.await;
+    let sent: BTreeSet<_> = outcomes.into_iter().map(Result::unwrap).collect();
+    assert_eq!(timer_ids(&client).await.len(), sent.len());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_timer_that_was_under_way_to_a_frozen_master_is_unconfirmed_and_never_stored_twice() {
+    let (nodes, client) = start(1, 2, &[]).await;
+    let producer = client.producer("orders").await.unwrap();
+    let timer = || producer.send(Message::new("later").delay(Duration::from_secs(3600)));
+    timer().await.unwrap();
+    let master = &nodes.brokers[block_in_place(|| nodes.master(SET))];
+    master.signal(Signal::STOP);
+    let error = timer().await.unwrap_err();
+    assert!(matches!(error, Error::Unconfirmed { .. }) && error.to_string().contains("gone on"), "{error}");
+    timer().await.unwrap();
+    master.signal(Signal::CONT);
+    block_in_place(|| nodes.wait_in_sync(SET, 2));
+    let ids = timer_ids(&client).await;
+    assert!((2..=3).contains(&ids.len()) && BTreeSet::from_iter(&ids).len() == ids.len(), "{ids:?}");
+}
+
+/// A broker puts its own address in the offset ids of what it returns.
+fn served_by(delivery: &Delivery) -> String {
+    parse_offset_id(&delivery.offset_id()).unwrap().0.to_string()
+}
+
+async fn read_one(consumer: &mut Consumer, number: u32) -> String {
+    let delivery = next(consumer).await;
+    assert_eq!(text(&delivery), number.to_string());
+    let address = served_by(&delivery);
+    delivery.ack().await.unwrap();
+    address
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_backlog_is_read_from_a_slave_and_from_the_master_once_that_slave_is_killed() {
+    const COUNT: u32 = 6000;
+    let (mut nodes, client) = start(1, 2, &["--slave-read-lag", "64KiB"]).await;
+    let producer = client.producer("orders").await.unwrap();
+    send_all(&producer, numbered(0..COUNT)).await;
+    let set = block_in_place(|| nodes.wait_in_sync(SET, 2));
+    let master = &master_of(&set).unwrap().node.address;
+    let slave = nodes.brokers.iter_mut().find(|broker| broker.broker() != master).unwrap();
+
+    let mut consumer = client.consumer("orders").group("billing").await.unwrap();
+    let mut numbers = 0..COUNT;
+    while read_one(&mut consumer, numbers.next().expect("a read from the slave")).await != slave.broker() {}
+    slave.kill();
+    let mut servers = Vec::new();
+    for number in numbers {
+        servers.push(read_one(&mut consumer, number).await);
+    }
+    assert_eq!(servers.get(servers.len() / 2), Some(master));
+    consumer.close().await.unwrap();
+}
