@@ -22,6 +22,8 @@ struct Set {
     former: VecDeque<Arc<str>>,
     /// Whether it has ever had a slave, and so may fail over.
     is_replicated: bool,
+    /// Whether a route from an Apogee nameserver has had it.
+    is_apogee: bool,
 }
 
 impl Set {
@@ -36,7 +38,7 @@ impl Set {
 
 impl Directory {
     /// Returns whether that is news. A set with no master is none, since there is nowhere else to go.
-    pub fn note(&mut self, data: &BrokerData) -> bool {
+    pub fn note(&mut self, data: &BrokerData, is_apogee: bool) -> bool {
         if !data.broker_addrs.contains_key(&MASTER) {
             return false;
         }
@@ -50,6 +52,7 @@ impl Directory {
         }
         set.former.truncate(MAX_FORMER_ADDRESSES);
         set.is_replicated |= set.listed.len() > 1;
+        set.is_apogee |= is_apogee;
         before != set.listed
     }
 
@@ -63,6 +66,11 @@ impl Directory {
 
     pub fn is_replicated(&self, set: &str) -> bool {
         self.0.get(set).is_some_and(|set| set.is_replicated)
+    }
+
+    /// Whether to ask it to store a repeated send once. That costs a record in its log, which a lone broker is spared.
+    pub fn deduplicates(&self, set: &str) -> bool {
+        self.0.get(set).is_some_and(|set| set.is_replicated && set.is_apogee)
     }
 
     /// Whether it is or was the address of a broker that another could take over from.
@@ -84,7 +92,7 @@ mod tests {
 
     fn note(directory: &mut Directory, listed: &[(u64, &str)]) -> bool {
         let broker_addrs = listed.iter().map(|(id, address)| (Bare(*id), address.to_string())).collect();
-        directory.note(&BrokerData { broker_addrs, broker_name: "a".into(), cluster: "c".into() })
+        directory.note(&BrokerData { broker_addrs, broker_name: "a".into(), cluster: "c".into() }, false)
     }
 
     #[test]
@@ -96,6 +104,7 @@ mod tests {
         assert!(!note(directory, &[(1, "x")]) && !directory.has_left("y"));
         assert!(note(directory, &[(0, "x")]) && directory.has_left("y") && directory.is_replica("y"));
         assert!(note(directory, &[(0, "x"), (2, "y")]) && !directory.has_left("y"));
+        assert!(directory.is_replicated("a") && !directory.deduplicates("a"));
         assert_eq!([0, 2].map(|id| directory.replica("a", id)), [Some("x".into()), Some("y".into())]);
     }
 }

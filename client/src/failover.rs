@@ -1,5 +1,6 @@
 //! Waiting for a set to move. However many wait, one lookup is out at a time, and ever fewer as time passes.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,8 +20,8 @@ const SEARCH_GAP: Duration = Duration::from_secs(2);
 const IDLE_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(crate) struct Search {
-    began_at: Instant,
-    wanted_at: Instant,
+    /// By what is missed, when it was first and last wanted. One set that stays down must not slow the others.
+    spans: HashMap<String, (Instant, Instant)>,
     asked_at: Instant,
     /// A task of its own, so that a short pause does not cut it off before its answer.
     lookup: Option<JoinHandle<()>>,
@@ -28,8 +29,7 @@ pub(crate) struct Search {
 
 impl Search {
     pub fn new() -> Self {
-        let now = Instant::now();
-        Self { began_at: now, wanted_at: now, asked_at: now, lookup: None }
+        Self { spans: HashMap::new(), asked_at: Instant::now(), lookup: None }
     }
 
     fn look_up(&mut self, interval: Duration, lookup: impl Future<Output = ()> + Send + 'static) {
@@ -46,13 +46,13 @@ impl Nameservers {
             return sleep(pause).await;
         }
         let master = self.directory().master(set);
-        let _ = timeout(pause, self.search_until(|directory| directory.master(set) != master)).await;
+        let _ = timeout(pause, self.search_until(set, |directory| directory.master(set) != master)).await;
     }
 
-    /// Keeps asking the nameservers until `is_over`.
-    pub async fn search_until(self: &Arc<Self>, is_over: impl Fn(&Directory) -> bool) {
+    /// Keeps asking the nameservers until `is_over`. `missed` is the name of a set, or an address.
+    pub async fn search_until(self: &Arc<Self>, missed: &str, is_over: impl Fn(&Directory) -> bool) {
         while !is_over(&self.directory()) {
-            self.hurry();
+            self.hurry(missed);
             let _ = timeout(MIN_INTERVAL, self.wait_until(&is_over)).await;
         }
     }
@@ -63,12 +63,12 @@ impl Nameservers {
         self.search.lock().look_up(IDLE_INTERVAL, async move { drop(nameservers.brokers().await) });
     }
 
-    fn hurry(self: &Arc<Self>) {
+    fn hurry(self: &Arc<Self>, missed: &str) {
         let (mut search, now, nameservers) = (self.search.lock(), Instant::now(), self.clone());
-        if now - std::mem::replace(&mut search.wanted_at, now) > SEARCH_GAP {
-            search.began_at = now;
-        }
-        let interval = ((now - search.began_at) / INTERVALS_PER_AGE).clamp(MIN_INTERVAL, MAX_INTERVAL);
+        search.spans.retain(|_, (_, wanted_at)| now - *wanted_at < SEARCH_GAP);
+        let (began_at, wanted_at) = search.spans.entry(missed.into()).or_insert((now, now));
+        *wanted_at = now;
+        let interval = ((now - *began_at) / INTERVALS_PER_AGE).clamp(MIN_INTERVAL, MAX_INTERVAL);
         search.look_up(interval, async move { nameservers.look_for_news().await });
     }
 }

@@ -63,7 +63,7 @@ impl Nameservers {
             }
             let reply = reply.success()?;
             let body: bodies::Route = reply.json()?;
-            self.note(&body.broker_datas);
+            self.note(&body.broker_datas, reply.command.header.get("featureLevel").is_some());
             let route = Route::new(body).map_err(|reason| reply.malformed(reason))?;
             Ok(Some(route).filter(|route| !route.shares.is_empty()))
         })
@@ -74,7 +74,7 @@ impl Nameservers {
     pub async fn brokers(&self) -> Result<Vec<Broker>> {
         let found = self.first(Command::request(request::CLUSTER_INFO), |reply| {
             let cluster: ClusterInfo = reply.success()?.json()?;
-            self.note(cluster.broker_addr_table.values());
+            self.note(cluster.broker_addr_table.values(), false);
             let masters: Vec<_> = cluster.broker_addr_table.values().filter_map(Broker::master).collect();
             Ok(Some(masters).filter(|masters| !masters.is_empty()))
         });
@@ -110,9 +110,10 @@ impl Nameservers {
         self.wait_until(|directory| directory.master(set).as_deref() != Some(from)).await;
     }
 
-    fn note<'a>(&self, sets: impl IntoIterator<Item = &'a BrokerData>) {
-        self.directory
-            .send_if_modified(|directory| sets.into_iter().filter(|set| directory.note(set)).count() > 0);
+    fn note<'a>(&self, sets: impl IntoIterator<Item = &'a BrokerData>, is_apogee: bool) {
+        self.directory.send_if_modified(|directory| {
+            sets.into_iter().filter(|set| directory.note(set, is_apogee)).count() > 0
+        });
     }
 
     /// Each one's address and its own answer, as they come.

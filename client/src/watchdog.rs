@@ -59,5 +59,5 @@ pub(crate) async fn watch(
 pub(crate) async fn replaced(address: &str, nameservers: &Arc<Nameservers>) {
     sleep(PATIENCE).await;
     nameservers.wait_until(|directory| directory.is_replica(address)).await;
-    nameservers.search_until(|directory| directory.has_left(address)).await;
+    nameservers.search_until(address, |directory| directory.has_left(address)).await;
 }

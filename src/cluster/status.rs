@@ -90,7 +90,7 @@ fn set_text(set: &BrokerSet) -> String {
         ("Problem", set.problem.clone().unwrap_or_default()),
     ]);
     let heading = ["BROKER", "ID", "STATE", "IN SYNC", "LAG", "ZONE", "VERSION", "MAX LEVEL"];
-    format!("{details}\n{}{}", table(heading, set.replicas.iter().map(row)), problems.collect::<String>())
+    format!("{details}\n\n{}{}", table(heading, set.replicas.iter().map(row)), problems.collect::<String>())
 }
 
 fn row(Replica { node, zone, in_sync, lag_bytes, .. }: &Replica) -> [String; 8] {

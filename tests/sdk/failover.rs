@@ -1,20 +1,23 @@
 //! A set of replicas whose master is killed, frozen, moved or stopped under its clients.
 
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use apogee_client::{Client, Consumer, Delivery, Error, Message, Producer, Verdict};
+use apogee_client::admin::Listing;
+use apogee_client::{Client, Consumer, Delivery, Message, Producer, Verdict};
 use apogee_common::message_id::parse_offset_id;
+use futures_util::StreamExt;
+use futures_util::future::join_all;
 use rustix::process::Signal;
 use tokio::sync::watch;
-use tokio::task::{JoinHandle, block_in_place};
+use tokio::task::{JoinSet, block_in_place, spawn_blocking};
 
 use crate::support::cluster::{Nodes, SET, master_of};
 use crate::support::eventually;
-use crate::{connect, next, numbered, one_queue, published, send_all, take, text};
+use crate::{connect, next, numbered, one_queue, published, send_all, take, text, two_brokers};
 
 /// Under the request timeout and the route refresh, so that neither can be what moved a client.
 const AT_ONCE: Duration = Duration::from_secs(7);
+const HOUR: Duration = Duration::from_secs(3600);
 
 async fn start(nameservers: usize, replicas: usize, args: &[&str]) -> (Nodes, Client) {
     let nodes = block_in_place(|| Nodes::start(nameservers, replicas, args));
@@ -22,35 +25,41 @@ async fn start(nameservers: usize, replicas: usize, args: &[&str]) -> (Nodes, Cl
     (nodes, client)
 }
 
-/// Sends numbers one after another, and reads them in an ordered group. Any error fails the test.
+/// Sends numbers one after another, and reads them with two members of an ordered group. Any error fails the test.
 struct Traffic {
     /// How many have come back, each after all before it.
     delivered: watch::Receiver<u32>,
-    tasks: [JoinHandle<()>; 2],
+    tasks: JoinSet<()>,
 }
 
 impl Traffic {
     async fn start(client: &Client) -> Self {
         let producer = client.producer("orders").await.unwrap();
-        let mut consumer = client.consumer("orders").group("billing").ordered().await.unwrap();
         let (count, delivered) = watch::channel(0);
-        let mut seen = delivered.clone();
-        let sending = tokio::spawn(async move {
+        let (mut seen, mut tasks) = (delivered.clone(), JoinSet::new());
+        tasks.spawn(async move {
             for number in 0.. {
                 producer.send(Message::new(number.to_string()).key("k")).await.unwrap();
                 seen.wait_for(|count| count + 8 > number).await.unwrap();
             }
         });
-        let reading = tokio::spawn(async move {
-            loop {
-                let number: u32 = take(&mut consumer, 1).await[0].parse().unwrap();
-                // A send that was repeated leaves a copy right behind the first.
-                let expected = *count.borrow();
-                assert!(number == expected || number + 1 == expected, "{number} came in place of {expected}");
-                count.send_replace(number + 1);
-            }
-        });
-        let mut traffic = Self { delivered, tasks: [sending, reading] };
+        for count in [count.clone(), count] {
+            let mut member = client.consumer("orders").group("billing").ordered().await.unwrap();
+            tasks.spawn(async move {
+                loop {
+                    let delivery = member.next().await.unwrap().unwrap();
+                    let (number, expected) = (text(&delivery).parse::<u32>().unwrap(), *count.borrow());
+                    // A send that was repeated leaves a copy right behind the first.
+                    assert!(
+                        number == expected || number + 1 == expected,
+                        "{number} came in place of {expected}"
+                    );
+                    count.send_replace(number + 1);
+                    delivery.ack().await.unwrap();
+                }
+            });
+        }
+        let mut traffic = Self { delivered, tasks };
         traffic.goes_on().await;
         traffic
     }
@@ -58,11 +67,9 @@ impl Traffic {
     /// Waits for more messages than can have been under way.
     async fn goes_on(&mut self) {
         let wanted = *self.delivered.borrow() + 30;
-        let [sending, reading] = &mut self.tasks;
         tokio::select! {
             Ok(_) = self.delivered.wait_for(|count| *count >= wanted) => {}
-            ended = sending => panic!("the producer has ended: {ended:?}"),
-            ended = reading => panic!("the consumer has ended: {ended:?}"),
+            ended = self.tasks.join_next() => panic!("a client has ended: {ended:?}"),
         }
     }
 
@@ -89,7 +96,7 @@ async fn sends_and_an_ordered_consumer_go_on_through_kills_of_the_master() {
     let delivered = u64::from(*traffic.delivered.borrow());
     eventually("the member to commit at the new master", async || {
         let group = client.admin().group("billing").await.unwrap();
-        group.members.len() == 1 && group.progress.iter().any(|queue| queue.committed > delivered)
+        group.members.len() == 2 && group.progress.iter().any(|queue| queue.committed > delivered)
     })
     .await;
 }
@@ -130,7 +137,7 @@ async fn outcomes_checks_recalls_and_a_last_commit_reach_the_new_master() {
     producer.send("plain").await.unwrap();
     let mut consumer = client.consumer("orders").group("billing").await.unwrap();
     let in_hand = next(&mut consumer).await;
-    let timer = producer.send(Message::new("recalled").delay(Duration::from_secs(3600))).await.unwrap();
+    let timer = producer.send(Message::new("recalled").delay(HOUR)).await.unwrap();
     let committed = producer.transaction("committed").await.unwrap();
     let rolled_back = producer.transaction("rolled back").await.unwrap();
     drop(producer.transaction("checked").await.unwrap());
@@ -149,35 +156,40 @@ async fn outcomes_checks_recalls_and_a_last_commit_reach_the_new_master() {
     assert_eq!(published(&client, "orders").await, ["plain", "committed", "checked"]);
 }
 
-/// Timers are never sent twice, so each call that is given up shows as an error.
-async fn send_timers_during<T>(
-    producer: &Producer,
-    work: impl Future<Output = T>,
-) -> (Vec<Result<String, Error>>, T) {
+/// Keeps timers and half messages under way until `work` is done, and returns their ids.
+async fn hold_during<T>(producer: &Producer, work: impl Future<Output = T>) -> (Vec<String>, T) {
     let (finish, finished) = watch::channel(false);
-    let sending = async || {
-        let mut outcomes = Vec::new();
+    let sending = async |key: Option<&str>| {
+        let message = |body| key.into_iter().fold(Message::new(body), Message::key);
+        let mut ids = Vec::new();
         while !*finished.borrow() {
-            let sent = producer.send(Message::new("later").delay(Duration::from_secs(3600))).await;
-            outcomes.push(sent.map(|receipt| receipt.id().to_owned()));
+            let timer = producer.send(message("later").delay(HOUR));
+            let (timer, half) = tokio::try_join!(timer, producer.transaction(message("half"))).unwrap();
+            ids.extend([timer.id(), half.id()].map(str::to_owned));
         }
-        outcomes
+        ids
     };
     let working = async {
         let done = work.await;
         finish.send_replace(true);
         done
     };
-    let (first, second, done) = tokio::join!(sending(), sending(), working);
-    ([first, second].concat(), done)
+    // These keys stay with the first set, while messages with none would rather avoid one that has failed.
+    let (ids, done) = tokio::join!(join_all([Some("0"), Some("2"), None, None].map(sending)), working);
+    (ids.concat(), done)
 }
 
-async fn timer_ids(client: &Client) -> Vec<String> {
-    let (mut timers, mut ids) = (client.admin().timers().await.unwrap(), Vec::new());
-    while let Some(timer) = timers.next().await {
-        ids.push(timer.unwrap().id().to_owned());
-    }
-    ids
+async fn held_ids(listing: Listing) -> Vec<String> {
+    listing.await.unwrap().map(|held| held.unwrap().id().to_owned()).collect().await
+}
+
+async fn assert_holds_just(client: &Client, mut sent: Vec<String>) {
+    let mut held =
+        [held_ids(client.admin().timers()).await, held_ids(client.admin().transactions()).await].concat();
+    assert_eq!(held.len(), sent.len());
+    held.sort();
+    sent.sort();
+    assert!(held == sent);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -186,11 +198,11 @@ async fn a_handover_and_a_sigterm_fail_no_call_and_the_stopping_broker_is_soon_l
     let mut traffic = Traffic::start(&client).await;
     let idle = connect(&nodes.peers).await;
     let producer = client.producer("orders").checker("shop", |_| async { Verdict::Unknown }).await.unwrap();
-    let outcomes = send_timers_during(&producer, async {
+    let holding = hold_during(&producer, async {
         assert!(client.admin().hand_over(SET).await.unwrap().changed);
         traffic.goes_on_at_once().await;
         idle.admin().topics().await.unwrap();
-        let stopping = tokio::task::spawn_blocking(move || {
+        let stopping = spawn_blocking(move || {
             let (master, began) = (nodes.master(SET), Instant::now());
             assert!(nodes.brokers[master].terminate().success());
             (began.elapsed(), nodes)
@@ -200,26 +212,56 @@ async fn a_handover_and_a_sigterm_fail_no_call_and_the_stopping_broker_is_soon_l
         traffic.goes_on_at_once().await;
         rest
     });
-    let (outcomes, _nodes) = outcomes.await;
-    let sent: BTreeSet<_> = outcomes.into_iter().map(Result::unwrap).collect();
-    assert_eq!(timer_ids(&client).await.len(), sent.len());
+    let (sent, _nodes) = holding.await;
+    assert_holds_just(&client, sent).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_timer_that_was_under_way_to_a_frozen_master_is_unconfirmed_and_never_stored_twice() {
-    let (nodes, client) = start(1, 2, &[]).await;
+async fn timers_and_half_messages_under_way_are_stored_once_through_a_kill_and_a_freeze() {
+    let (mut nodes, client) = start(1, 2, &["--transaction-timeout", "1h"]).await;
+    // A repeat must not go to this set, which could not tell that it is one.
+    block_in_place(|| {
+        nodes.add_broker("broker-b", &[]);
+        nodes.wait_in_sync("broker-b", 1);
+    });
+    assert_eq!(client.admin().share("broker-b").await.unwrap().topics, ["orders"]);
+    let producer = client.producer("orders").checker("shop", |_| async { Verdict::Unknown }).await.unwrap();
+    let (sent, _nodes) = hold_during(&producer, async {
+        let mut nodes = nodes;
+        for signal in [Signal::KILL, Signal::STOP] {
+            let timers = async || held_ids(client.admin().timers()).await.len();
+            let before = timers().await;
+            eventually("more timers", async || timers().await > before + 20).await;
+            nodes = spawn_blocking(move || {
+                let (master, before) = (nodes.master(SET), nodes.wait_in_sync(SET, 2));
+                nodes.brokers[master].signal(signal);
+                nodes.wait_for_set(SET, "another master", |set| {
+                    set.master.is_some() && set.master != before.master
+                });
+                match signal {
+                    Signal::KILL => nodes.brokers[master].restart(),
+                    _ => nodes.brokers[master].signal(Signal::CONT),
+                }
+                nodes.wait_in_sync(SET, 2);
+                nodes
+            })
+            .await
+            .unwrap();
+        }
+        nodes
+    })
+    .await;
+    assert_holds_just(&client, sent).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_producer_stops_asking_a_set_that_has_been_removed() {
+    let (client, [_nameserver, _a, mut b]) = two_brokers(&[]).await;
     let producer = client.producer("orders").await.unwrap();
-    let timer = || producer.send(Message::new("later").delay(Duration::from_secs(3600)));
-    timer().await.unwrap();
-    let master = &nodes.brokers[block_in_place(|| nodes.master(SET))];
-    master.signal(Signal::STOP);
-    let error = timer().await.unwrap_err();
-    assert!(matches!(error, Error::Unconfirmed { .. }) && error.to_string().contains("gone on"), "{error}");
-    timer().await.unwrap();
-    master.signal(Signal::CONT);
-    block_in_place(|| nodes.wait_in_sync(SET, 2));
-    let ids = timer_ids(&client).await;
-    assert!((2..=3).contains(&ids.len()) && BTreeSet::from_iter(&ids).len() == ids.len(), "{ids:?}");
+    client.admin().remove_set("broker-b").force(true).await.unwrap();
+    b.kill();
+    client.producer("orders").await.unwrap().send(Message::new("later").key("k").delay(HOUR)).await.unwrap();
+    assert_eq!(producer.cancel("k").await.unwrap(), 1);
 }
 
 /// A broker puts its own address in the offset ids of what it returns.

@@ -61,6 +61,10 @@ impl Report {
 
     fn examine_set(&mut self, BrokerSet { name, problem, replicas, .. }: &BrokerSet) {
         if let Some(problem) = problem {
+            // It says better why the nameservers list no master.
+            self.findings.retain(|found| {
+                found.check != "no-broker" && (&*found.check, &found.subject) != ("no-master", name)
+            });
             let fix = "Bring back the replicas that `apogee cluster status` shows as down or not in sync.";
             self.observe("set-unavailable", name, problem.clone(), fix);
         }

@@ -12,7 +12,8 @@ use crate::{Error, Result};
 impl Admin {
     /// Creates a group on every broker that lacks it. If none does, that is [`Error::GroupExists`].
     ///
-    /// What is not set is as on the other brokers of the cluster, if any has the group. Unless the brokers forbid it, a group's first consumer creates it too.
+    /// What is not set is as on the other brokers of the cluster, if any has the group. Unless the brokers
+    /// forbid it, a group's first consumer creates it too.
     pub fn create_group(&self, name: impl Into<String>) -> GroupChange {
         self.change_group(name.into(), Intent::Create)
     }

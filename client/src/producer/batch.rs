@@ -51,10 +51,11 @@ pub(super) struct Outgoing {
     pub refusals: u32,
     /// No batch can carry it; or one that did was refused, and it goes by itself to learn whose fault that was.
     pub goes_alone: bool,
-    /// Never sent again once it may be stored. A second half message could be committed beside the first, and
-    /// a second timer would outlive the recall of the first. Nor does it help to ask a new master whether it has
-    /// the first: the old one may wake up later, and pass on the request that it had not read yet.
+    /// Never stored twice. A second half message could be committed beside the first, and a second timer would
+    /// outlive the recall of the first.
     pub at_most_once: bool,
+    /// Where such a message may be stored already. Only that set can tell a repeat, so it goes nowhere else.
+    pub bound_for: Option<Queue>,
     /// Against the budget of what is held, and then of what is in flight.
     pub charges: [Option<Charge>; 2],
     reply: oneshot::Sender<Result<Receipt>>,
@@ -72,6 +73,7 @@ impl Outgoing {
             id,
             goes_alone: message.is_timer() || !matches!(purpose, Purpose::Plain),
             at_most_once: message.is_timer() || matches!(purpose, Purpose::Half(_)),
+            bound_for: None,
             purpose,
             properties: message.encode_properties(id.as_str())?,
             key_hash: message.keys.first().map(|key| java_hash(key)),
@@ -119,8 +121,12 @@ impl Batch {
     /// A batch for each request that it takes: one for each message that goes alone, and one for the rest.
     pub fn split(mut self) -> Vec<Self> {
         let alone = self.messages.extract_if(.., |message| message.goes_alone);
-        let mut parts: Vec<_> =
-            alone.map(|only| Self { queue: self.queue.clone(), messages: vec![only] }).collect();
+        let mut parts: Vec<_> = alone
+            .map(|only| Self {
+                queue: only.bound_for.as_ref().unwrap_or(&self.queue).clone(),
+                messages: vec![only],
+            })
+            .collect();
         parts.extend((!self.messages.is_empty()).then_some(self));
         parts
     }

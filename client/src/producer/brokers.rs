@@ -38,6 +38,16 @@ impl Brokers {
         self.seen.lock().remove(name);
     }
 
+    /// Stops counting those that are missing from `route` because they have been taken out of the cluster.
+    pub async fn forget_removed(&self, route: &Route) {
+        if self.seen.lock().len() > route.shares.len()
+            && let Ok(status) = self.client.admin().cluster_status().await
+            && status.problem.is_none()
+        {
+            self.seen.lock().retain(|name, _| status.sets.iter().any(|set| *set.name == **name));
+        }
+    }
+
     pub async fn route(&self) -> Result<Option<Route>> {
         Ok(self.client.nameservers.route(&self.topic).await?.inspect(|route| self.note(route)))
     }

@@ -17,11 +17,13 @@ use super::lanes::Lanes;
 use super::line::Line;
 use crate::pool::Reply;
 use crate::route::Route;
-use crate::{Error, Result, backoff};
+use crate::{Error, Queue, Result, backoff};
 
 pub(super) const ROUTE_REFRESH: Duration = Duration::from_secs(10);
 /// A refusal that another broker or a fresh route may lift is tried this often, over a second or two.
 const MAX_REFUSALS: u32 = 6;
+/// How long after it first left a timer or a half message may be repeated. A set remembers it for two minutes.
+const REPEAT_WITHIN: Duration = Duration::from_secs(30);
 /// Apache RocketMQ's codes for a message that is written, but not flushed or not replicated.
 const NOT_DURABLE: std::ops::RangeInclusive<i32> = 10..=12;
 
@@ -29,15 +31,18 @@ const NOT_DURABLE: std::ops::RangeInclusive<i32> = 10..=12;
 struct Attempt {
     batch: Batch,
     outcome: Result<Reply>,
-    /// False if it failed for want of a connection.
-    has_left: bool,
+    /// `None` if it failed for want of a connection.
+    left_at: Option<Instant>,
+    /// Whether its set was asked to store it once, however often it comes.
+    is_deduplicated: bool,
 }
 
 pub(super) struct Dispatcher {
     brokers: Arc<Brokers>,
     line: Arc<Line>,
     lanes: Lanes,
-    out: FuturesUnordered<BoxFuture<'static, Vec<Attempt>>>,
+    /// Each batch's queue, and its requests.
+    out: FuturesUnordered<BoxFuture<'static, (Queue, Vec<Attempt>)>>,
     /// At most one.
     lookups: FuturesUnordered<BoxFuture<'static, Result<Route>>>,
     /// Since the last success.
@@ -68,7 +73,7 @@ impl Dispatcher {
                 return;
             }
             tokio::select! {
-                Some(attempts) = self.out.next() => self.settle(attempts),
+                Some((queue, attempts)) = self.out.next() => self.settle(queue, attempts),
                 // Without a new route the old one serves: brokers outlive their nameservers.
                 Some(route) = self.lookups.next() => route.into_iter().for_each(|route| self.lanes.reroute(route)),
                 _ = refresh.tick() => self.look_up_route(),
@@ -101,49 +106,71 @@ impl Dispatcher {
         let brokers = self.brokers.clone();
         self.out.push(Box::pin(async move {
             let left = || deadline.saturating_duration_since(Instant::now());
-            let (nameservers, set) = (&brokers.client.nameservers, batch.queue.broker());
-            if let Some(earlier) = batch.messages[0].failures.checked_sub(1) {
+            let (nameservers, queue, first) =
+                (&brokers.client.nameservers, batch.queue.clone(), &batch.messages[0]);
+            if let Some(earlier) = first.failures.checked_sub(1) {
+                let set = first.bound_for.as_ref().unwrap_or(&queue).broker();
                 nameservers.pause(set, backoff::pause(earlier).min(left() / 2)).await;
             }
-            let address = nameservers.master(set);
-            let shared = &*brokers.client.brokers;
+            let (shared, address) = (&*brokers.client.brokers, nameservers.master(queue.broker()));
             // Whole milliseconds, for the sake of the error's text.
             let limit =
                 |left: Duration| shared.timeout.min(Duration::from_millis(left.as_millis() as u64 + 1));
             // Once for all its requests, so that a broker that is down is not dialled for each.
             let reached = shared.open(&address, limit(left())).await;
             let attempt = async |batch: Batch| {
-                let pool = batch.messages[0].purpose.presence().map_or(shared, |presence| &presence.pool);
-                let mut has_left = false;
+                let (first, set, mut left_at) = (&batch.messages[0], batch.queue.broker(), None);
+                let pool = first.purpose.presence().map_or(shared, |presence| &presence.pool);
+                let is_deduplicated = first.at_most_once && nameservers.directory().deduplicates(set);
                 let outcome = async {
-                    reached.as_ref().map_err(Error::clone)?;
+                    let address = match set == queue.broker() {
+                        true => reached.as_ref().map(|_| address.clone()).map_err(Error::clone)?,
+                        false => nameservers.master(set),
+                    };
                     pool.open(&address, limit(left())).await?;
-                    has_left = true;
-                    pool.call(&address, batch.request(&brokers.topic), limit(left())).await?.success()
+                    let request = batch.request(&brokers.topic);
+                    let request = if is_deduplicated { request.field("deduplicate", true) } else { request };
+                    left_at = Some(Instant::now());
+                    pool.call(&address, request, limit(left())).await?.success()
                 };
-                Attempt { outcome: outcome.await, batch, has_left }
+                Attempt { outcome: outcome.await, batch, left_at, is_deduplicated }
             };
-            join_all(batch.split().into_iter().map(attempt)).await
+            let attempts = join_all(batch.split().into_iter().map(attempt)).await;
+            (queue, attempts)
         }));
     }
 
-    fn settle(&mut self, attempts: Vec<Attempt>) {
-        let (queue, was_keyed) = (attempts[0].batch.queue.clone(), attempts[0].batch.is_keyed());
-        let mut again = Vec::new();
-        for Attempt { batch, outcome, has_left } in attempts {
-            match outcome {
+    fn settle(&mut self, queue: Queue, attempts: Vec<Attempt>) {
+        let (was_keyed, mut again) = (attempts[0].batch.is_keyed(), Vec::new());
+        for Attempt { mut batch, outcome, left_at, is_deduplicated } in attempts {
+            let error = match outcome {
                 Ok(reply) => {
                     self.last_failure = None;
                     batch.confirm(&reply);
+                    continue;
                 }
-                Err(error) => again.extend(self.fail(batch, error, has_left)),
+                Err(error) => error,
+            };
+            // Either code can follow a write whose flush failed, or a request that was passed on to a master.
+            let is_in_doubt =
+                matches!(error.code(), None | Some(response::SYSTEM_ERROR | response::UNAVAILABLE));
+            if let Some(left_at) = left_at.filter(|_| is_in_doubt && batch.messages[0].at_most_once) {
+                let message = &mut batch.messages[0];
+                message.bound_for = Some(batch.queue.clone());
+                message.deadline = message.deadline.min(left_at + REPEAT_WITHIN);
+            }
+            for message in self.fail(batch, &error) {
+                match message.bound_for.is_some() && !is_deduplicated {
+                    true => self.give_up(message, &error),
+                    false => again.push(message),
+                }
             }
         }
         self.lanes.finish(queue, was_keyed, again);
     }
 
-    /// Returns the messages that get another try.
-    fn fail(&mut self, Batch { queue, mut messages }: Batch, error: Error, has_left: bool) -> Vec<Outgoing> {
+    /// Returns the messages that are worth another try.
+    fn fail(&mut self, Batch { queue, mut messages }: Batch, error: &Error) -> Vec<Outgoing> {
         use response::{
             ILLEGAL_MESSAGE, INVALID_PARAMETER, NO_PERMISSION, NO_TOPIC, SYSTEM_ERROR, UNAVAILABLE,
         };
@@ -161,18 +188,13 @@ impl Dispatcher {
             tracing::debug!("a send to {queue} of `{}` failed: {error}", self.brokers.topic);
             self.lanes.avoid(queue.broker(), Instant::now());
             self.look_up_route();
-            // Either code can follow a write whose flush failed, or a request that was passed on to a master.
-            if has_left && matches!(error.code(), None | Some(SYSTEM_ERROR | UNAVAILABLE)) {
-                let unknown = messages.extract_if(.., |message| message.at_most_once);
-                unknown.for_each(|message| message.settle(Err(self.unconfirmed(&error))));
-            }
             for message in &mut messages {
                 message.failures += 1;
                 message.refusals += u32::from(is_refusal);
             }
             let refused = messages.extract_if(.., |message| message.refusals >= MAX_REFUSALS);
-            refused.for_each(|message| message.settle(Err(error.clone())));
-            self.last_failure = Some(error);
+            refused.for_each(|message| self.give_up(message, error));
+            self.last_failure = Some(error.clone());
             return messages;
         }
         let error = match error.code() {
@@ -180,10 +202,16 @@ impl Dispatcher {
                 "{} wrote it, but could not flush or replicate it (code {code})",
                 queue.broker()
             )),
-            _ => error,
+            _ => error.clone(),
         };
-        messages.into_iter().for_each(|message| message.settle(Err(error.clone())));
+        messages.into_iter().for_each(|message| self.give_up(message, &error));
         Vec::new()
+    }
+
+    /// The refusal of a repeat says nothing of the first copy.
+    fn give_up(&self, message: Outgoing, error: &Error) {
+        let error = if message.bound_for.is_some() { self.unconfirmed(error) } else { error.clone() };
+        message.settle(Err(error));
     }
 
     fn expire(&self, message: Outgoing) {

@@ -138,8 +138,9 @@ impl Producer {
     /// of the calls, however their futures are awaited. Sends that overlap travel in batches. A lost
     /// connection is retried, which can store a message twice under one [id](Receipt::id).
     ///
-    /// A [timer](Message::delay) is never stored twice, since its handle would recall only one copy. If its
-    /// confirmation is lost, the send fails as [`Error::Unconfirmed`].
+    /// A [timer](Message::delay) is not stored twice, since its handle would recall only one copy. If its
+    /// confirmation is lost, it is repeated only to an Apogee set that has slaves, which is asked to keep one.
+    /// Otherwise the send fails as [`Error::Unconfirmed`].
     pub fn send(&self, message: impl Into<Message>) -> Sending {
         self.enqueue(message.into(), Purpose::Plain, self.0.brokers.timeout)
     }

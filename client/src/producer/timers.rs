@@ -36,13 +36,13 @@ impl Producer {
     /// Recalls every waiting timer of this topic that has `key` among its keys, and returns how many there were.
     /// It covers the timers whose sends have been confirmed. Apache RocketMQ refuses it.
     ///
-    /// It asks each broker that this producer has seen the topic on, and fails unless all of them answer. Some
-    /// timers may be cancelled even then, and a second call counts only the rest.
+    /// It asks each broker that this producer has seen the topic on and that has not been removed, and fails
+    /// unless all of them answer. Some timers may be cancelled even then, and a second call counts only the rest.
     pub async fn cancel(&self, key: &str) -> Result<u64> {
         check_key(key)?;
         let brokers = &self.0.brokers;
         // A broker that has just been given the topic may hold another producer's timers.
-        brokers.route().await?;
+        brokers.forget_removed(&brokers.route().await?.unwrap_or_default()).await;
         let request =
             &Command::request(request::CANCEL_BY_KEY).field("topic", &brokers.topic).field("key", key);
         // Only once: a repeat would not count what the first had cancelled.

@@ -15,9 +15,9 @@ impl Producer {
     /// Stores a half message, which no consumer gets until it is committed. Run the local transaction next, and
     /// then [commit](Transaction::commit) or [roll back](Transaction::rollback).
     ///
-    /// The producer needs a [checker](super::ProducerBuilder::checker). A half message that may be stored is
-    /// never sent again: if its confirmation is lost, this fails as [`Error::Unconfirmed`], and the checker may
-    /// later be asked about an id that you never saw.
+    /// The producer needs a [checker](super::ProducerBuilder::checker). A half message whose confirmation is
+    /// lost is repeated only to an Apogee set that has slaves, which is asked to keep one. Otherwise this fails
+    /// as [`Error::Unconfirmed`], and the checker may later be asked about an id that you never saw.
     ///
     /// ```no_run
     /// use apogee_client::{Message, Verdict};
