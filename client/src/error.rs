@@ -110,6 +110,13 @@ pub enum Error {
         /// The last thing that went wrong.
         reason: String,
     },
+    /// The nameserver that was given an order did not answer. The order was not repeated.
+    #[error("the order may or may not have been carried out: {reason}; see `apogee cluster status`")]
+    #[non_exhaustive]
+    OrderUnconfirmed {
+        /// What happened.
+        reason: String,
+    },
     /// A timer cannot be recalled: it is due or delivered, or the broker does not know it.
     #[error("{reason}; the timer is due or delivered, or unknown to the broker")]
     #[non_exhaustive]
@@ -166,7 +173,7 @@ impl Error {
     pub(crate) fn needing_apogee(mut self) -> Self {
         if let Self::Refused { code: apogee_common::remoting::response::UNSUPPORTED, reason, .. } = &mut self
         {
-            *reason = "this needs an Apogee broker; Apache RocketMQ has no such request".into();
+            *reason = "this needs an Apogee server; Apache RocketMQ has no such request".into();
         }
         self
     }
@@ -176,11 +183,12 @@ impl Error {
         if let Self::Refused { code, .. } = self { Some(*code) } else { None }
     }
 
-    /// Whether this is what a restart or a moment of overload looks like.
+    /// Whether this is what a restart, a failover or a moment of overload looks like.
     pub(crate) fn is_passing(&self) -> bool {
+        use apogee_common::remoting::response::{BUSY, UNAVAILABLE};
         const GO_AWAY: i32 = 1500;
         const FLOW_CONTROL: i32 = 215;
         matches!(self, Self::NoNameserver { .. } | Self::NoBroker | Self::Unreachable { .. })
-            || matches!(self.code(), Some(apogee_common::remoting::response::BUSY | GO_AWAY | FLOW_CONTROL))
+            || matches!(self.code(), Some(BUSY | UNAVAILABLE | GO_AWAY | FLOW_CONTROL))
     }
 }
