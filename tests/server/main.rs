@@ -7,6 +7,7 @@ mod damage;
 mod doctor;
 mod filters;
 mod held;
+mod replication;
 mod routes;
 mod sending;
 mod starting;
