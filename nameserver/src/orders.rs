@@ -159,9 +159,15 @@ impl Nameserver {
                 .present
                 .values()
                 .copied()
-                .max_by_key(|broker| (broker.status.soundness != Soundness::Partial, broker.status.tip));
+                .max_by_key(|broker| (broker.status.soundness.may_lead(), broker.status.tip));
             let winner = to.map(|to| find(scene, to, from)).transpose()?.or(newest);
             let winner = winner.ok_or(format!("no replica of `{name:.255}` is running; start one"))?;
+            if winner.status.soundness == Soundness::Damaged {
+                return Err(format!(
+                    "the log of {} is damaged; stop it, and see `apogee store salvage`",
+                    winner.address(from)
+                ));
+            }
             Ok((controller::force(scene, winner), what_may_be_lost(scene, winner, from)))
         };
         let (_, warning) = self.with_scene(name, choose)?;
@@ -328,9 +334,7 @@ fn what_may_be_lost(scene: &Scene<'_>, winner: &Registration, from: Viewpoint<'_
         _ => format!("The set is known to have committed up to position {}.", scene.floor),
     });
     if winner.status.soundness == Soundness::Partial {
-        lines.push(
-            "Its log is damaged, or an unfinished copy, so it may lack older topics and messages too.".into(),
-        );
+        lines.push("Its log is an unfinished copy, so it may lack older topics and messages too.".into());
     }
     let in_sync = scene
         .set

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use apogee_common::catalog::{Permission, Queues};
-use apogee_common::cluster::{Phase, Set, Soundness};
+use apogee_common::cluster::{Phase, Set};
 use apogee_common::names::{self, AUTO_CREATE_TOPIC, RETRY_PREFIX, check_group};
 use apogee_common::remoting::bodies::{BrokerData, ClusterInfo, MASTER, QueueData, Route};
 use apogee_common::remoting::json::Bare;
@@ -61,8 +61,7 @@ impl<'a> Listing<'a> {
             .max_by_key(|broker| epoch(broker));
         let slave = |broker: &&'a Registration| {
             let (Registration { identity, status, .. }, set) = (broker, set?);
-            let is_fit =
-                broker.is_present(now) && !status.is_leaving && status.soundness != Soundness::Partial;
+            let is_fit = broker.is_present(now) && !status.is_leaving && status.soundness.may_lead();
             let is_slave =
                 broker.reign().is_none() && master.is_none_or(|master| master.identity.node != identity.node);
             let number = set.members.get(&identity.node)?.number;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use apogee_common::cluster::{NodeId, Phase, Role, Set, Soundness, Versions};
+use apogee_common::cluster::{NodeId, Phase, Role, Set, Versions};
 use apogee_common::remoting::control::{ClusterStatus, NodeStatus, ReplicaStatus, SetStatus};
 use tokio::time::Instant;
 
@@ -94,7 +94,7 @@ fn describe(scene: &Scene<'_>, from: Viewpoint<'_>) -> Option<SetStatus> {
             } else {
                 reign.and_then(|reign| reign.lags.get(&identity.node).copied())
             },
-            problem: objection.or((status.soundness == Soundness::Partial).then(|| partial.into())),
+            problem: objection.or((!status.soundness.may_lead()).then(|| partial.into())),
         }
     });
     let is_down = |id: &NodeId| scene.all.iter().all(|broker| broker.identity.node != *id);

@@ -145,7 +145,7 @@ async fn open_replica(
             .map(|listener| (listener.main.name.clone(), listener.advertised.clone()))
             .collect(),
         nameservers,
-        is_lone: role == Role::Both,
+        is_lone: role == Role::Both && settings.peers.is_empty(),
     };
     Ok(Replica::open(setup).await?)
 }
@@ -157,7 +157,7 @@ async fn run_broker(
     users: TaskTracker,
     stop: CancellationToken,
 ) -> Result<()> {
-    let mut listening = JoinSet::new();
+    let (_ends_all, mut listening) = (stop.clone().drop_guard(), JoinSet::new());
     for BrokerListener { main, vip, store_host, .. } in listeners {
         for socket in [main.socket].into_iter().chain(vip) {
             listening.spawn(classic::serve(replica.clone(), socket, store_host, users.clone(), stop.clone()));

@@ -64,4 +64,6 @@ pub enum WriteError {
     TooFewReplicas,
     #[error("this broker set is being removed from the cluster")]
     Retiring,
+    #[error("the disk of a slave that this broker set needs is full")]
+    SlaveFull,
 }

@@ -26,7 +26,8 @@ pub(crate) struct Replication {
     /// The others have all before this. A slave has the master's word for it.
     pub replicated: LogPosition,
     pub is_short: bool,
-    pub is_retiring: bool,
+    /// Why the set takes no messages, though it takes changes of state.
+    pub refusal: Option<WriteError>,
     /// What the next frame that is copied has to name.
     link: Option<u32>,
 }
@@ -39,7 +40,7 @@ impl Replication {
             written: end.position,
             replicated: end.commit,
             is_short: false,
-            is_retiring: false,
+            refusal: None,
             link: end.link,
         }
     }
@@ -127,9 +128,14 @@ impl<S: State> Store<S> {
         }
     }
 
-    /// While the set is being removed, messages are refused.
-    pub fn set_retiring(&self, is_retiring: bool) {
-        self.core.lock().replication.is_retiring = is_retiring;
+    /// Changes of state are taken all the same.
+    pub fn refuse_messages(&self, refusal: Option<WriteError>) {
+        self.core.lock().replication.refusal = refusal;
+    }
+
+    /// Whether the disk has only the reserve left.
+    pub fn is_full(&self) -> bool {
+        self.reserve.check().is_err()
     }
 
     /// Checks and applies the master's frames, and hands them to the writer. The frame after them begins at `next`.

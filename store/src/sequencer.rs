@@ -117,9 +117,7 @@ impl<'a, S: State> Sequencer<'a, S> {
     pub fn admit_messages(&self) -> Result<(), WriteError> {
         self.admit_change()?;
         self.store.reserve.check()?;
-        if self.core.replication.is_retiring {
-            return Err(WriteError::Retiring);
-        }
+        self.core.replication.refusal.clone().map_or(Ok(()), Err)?;
         self.core.blocked.clone().map_or(Ok(()), |reason| Err(WriteError::Blocked(reason)))
     }
 

@@ -150,3 +150,26 @@ fn a_connection_keeps_its_membership_its_held_pull_and_its_order_through_handove
         assert_eq!(&members.body[..], br#"{"consumerIdList":["alice"]}"#);
     }
 }
+
+#[test]
+fn a_replica_that_returns_after_a_forced_election_keeps_what_the_set_gave_up() {
+    let mut nodes = Nodes::start(1, 1, &[]);
+    Wire::to(nodes.brokers[0].broker()).ok(send("orders", 0, "only here"));
+    nodes.brokers[0].terminate();
+    nodes.add_broker(SET, &[]);
+    assert!(
+        apogee()
+            .args(["cluster", "elect", SET, "--force", "-n", &nodes.peers])
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    nodes.brokers[0].restart();
+    nodes.wait_in_sync(SET, 2);
+    let kept = fs::read_dir(nodes.brokers[0].data_dir().join("cut"))
+        .unwrap()
+        .map(|entry| fs::read(entry.unwrap().path()).unwrap());
+    assert!(kept.flat_map(|bytes| bytes.windows(9).position(|bytes| bytes == b"only here")).count() == 1);
+    assert!(find(&nodes.brokers[0], "only here").is_none());
+}

@@ -118,6 +118,10 @@ impl Faults {
                 world.nodes[host].disk_speed = [0.0, 0.003, 0.1][world.random.usize(..3)];
                 "slow its disk"
             }
+            39 if is_broker && world.nodes[host].is_up() => {
+                world.nodes[host].disk.set_free_bytes(Some(world.random.u64(..3000)));
+                "fill its disk"
+            }
             24 => {
                 world.nodes[host].terminate();
                 "terminate"
@@ -218,6 +222,7 @@ pub fn heal(world: &mut World, except: Option<[Host; 2]>) {
     world.network.borrow_mut().delays.clear();
     for host in all.filter(|host| !except.contains(host)) {
         (world.nodes[host].disk_speed, world.nodes[host].pace) = (1.0, TICK);
+        world.nodes[host].disk.set_free_bytes(None);
         revive(world, host);
     }
 }

@@ -1,4 +1,8 @@
 //! What a broker has to remember about itself, and cannot keep in a log that is its master's.
+//!
+//! ```text
+//! u8 length | `Badge`, in bincode | zeros | u32 CRC
+//! ```
 
 use std::io;
 
@@ -11,6 +15,8 @@ use serde::{Deserialize, Serialize};
 const FILE: &str = "replica";
 const DRAFT: &str = "replica.draft";
 const VERSION: u64 = 1;
+/// With its CRC it is within one sector, which is written whole or not at all.
+const PADDED_BYTES: usize = 252;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Badge {
@@ -28,8 +34,9 @@ pub(crate) struct Badge {
 
 impl Badge {
     pub fn load(disk: &dyn Disk) -> io::Result<Option<Self>> {
-        let decode = |bytes: Vec<u8>| {
-            unseal(VERSION, &bytes).and_then(|bytes| codec::decode(bytes).ok()).ok_or_else(|| {
+        let decode = |padded: &[u8]| codec::decode(padded.get(1..=usize::from(*padded.first()?))?).ok();
+        let read = |bytes: Vec<u8>| {
+            unseal(VERSION, &bytes).and_then(decode).ok_or_else(|| {
                 io::Error::other(format!(
                     "{} is damaged; if this broker's set has other replicas, start it with an empty --data-dir, and \
                      otherwise remove that file",
@@ -37,11 +44,19 @@ impl Badge {
                 ))
             })
         };
-        disk.read(FILE)?.map(decode).transpose()
+        disk.read(FILE)?.map(read).transpose()
     }
 
+    /// In place once it exists, since a replica has to be able to empty a full disk.
     pub fn save(&self, disk: &dyn Disk) -> io::Result<()> {
-        disk.write(DRAFT, &seal(VERSION, codec::encode(self)))?.sync()?;
+        let mut padded = codec::encode(self);
+        padded.insert(0, padded.len() as u8);
+        padded.resize(PADDED_BYTES, 0);
+        let bytes = seal(VERSION, padded);
+        if disk.read(FILE)?.is_some() {
+            return disk.write(FILE, &bytes)?.sync();
+        }
+        disk.write(DRAFT, &bytes)?.sync()?;
         disk.rename(DRAFT, FILE)?;
         disk.sync_folder("")
     }
@@ -51,7 +66,7 @@ impl Badge {
         if Self::load(disk)?.is_some_and(|badge| badge.is_shared) {
             return Err(io::Error::other(format!(
                 "this is one replica of a set, and is repaired from the others when it runs; only if none has the \
-                 damaged part, remove {} and the set, and empty the others",
+                 damaged part, remove {} first, and afterwards elect this one by force and empty the others",
                 disk.path(FILE)
             )));
         }

@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Replica;
 use super::master::Reign;
 use super::quorum::LinkId;
-use super::wire::{Ask, Feed, Hello, Welcome};
+use super::wire::{Ask, Confirmation, Feed, Hello, Welcome};
 use crate::Catalog;
 
 /// A caller may have heard from the controller first.
@@ -94,7 +94,7 @@ impl Replica {
         let welcome = negotiate(store, log);
         output.send(&welcome).await?;
         let Welcome::Resume { at, .. } = welcome else { return Ok(()) };
-        let first: LogPosition = input.expect().await?.0;
+        let first = input.expect().await?.0;
         let link = reign.with_quorum(|quorum| quorum.attach(node, run, store.tip().1, Instant::now()));
         let _detach = Attached(reign, link);
         let sent = AtomicU64::new(at.0);
@@ -196,17 +196,18 @@ async fn take_confirmations(
     reign: &Reign,
     link: LinkId,
     input: &mut Input,
-    mut written: LogPosition,
+    mut confirmation: Confirmation,
     sent: &AtomicU64,
 ) -> io::Result<Infallible> {
     reign.wake.notify_one();
     loop {
+        let written = confirmation.written;
         if written.0 > sent.load(Ordering::Relaxed) {
             return Err(io::Error::other(format!("it confirmed position {written}, which it was not sent")));
-        } else if !reign.with_quorum(|quorum| quorum.confirm(link, written)) {
+        } else if !reign.with_quorum(|quorum| quorum.confirm(link, confirmation)) {
             return Err(io::Error::other("it has called anew, or is no member any more"));
         }
-        written = input.expect().await?.0;
+        confirmation = input.expect().await?.0;
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use apogee_common::cluster::Soundness;
 use apogee_common::{LogPosition, machine};
@@ -86,7 +87,9 @@ impl Replica {
         }
         let Badge { log, is_shared, .. } = self.badge();
         let origin = Origin { start: log.map(|(_, start)| start).unwrap_or_default(), is_shared };
-        *local = match self.on_disk(move |disk, options| Store::recover(disk, options, origin)).await {
+        let recovered = self.on_disk(move |disk, options| Store::recover(disk, options, origin)).await;
+        self.is_damaged.store(matches!(recovered, Err(Error::Damaged(_))), Ordering::Relaxed);
+        *local = match recovered {
             Ok(Some(opened)) => return Ok(Some(opened)),
             Ok(None) => Local::Empty,
             Err(Error::Damaged(damage)) if is_shared => {
@@ -156,6 +159,7 @@ impl Replica {
     pub(super) fn soundness(&self) -> Soundness {
         let badge = self.badge();
         match self.store() {
+            _ if self.is_damaged.load(Ordering::Relaxed) => Soundness::Damaged,
             Some(store) if badge.erasing.is_some() || store.tip().1 < badge.owes => Soundness::Partial,
             Some(_) if self.was_at_risk.get() == Some(&true) => Soundness::AtRisk,
             None if badge.log.is_some() => Soundness::Partial,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use apogee_common::LogPosition;
 use apogee_common::cluster::{self, Phase, Set, Wish};
-use apogee_store::Error;
+use apogee_store::{Error, WriteError};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
@@ -140,15 +140,22 @@ impl Replica {
             }
 
             let now = Instant::now();
-            let (known, in_sync, is_short) = reign.with_quorum(|quorum| {
+            let (known, in_sync, is_short, is_full) = reign.with_quorum(|quorum| {
                 own.into_iter().for_each(|set| quorum.learn(set));
                 quorum.review(store.tip().1, store.commit_point(), news.is_in_contact && own.is_some(), now);
                 *broker.backlog_readers.lock() = quorum.readers();
-                (quorum.set.clone(), quorum.wish().cloned(), quorum.is_short(now))
+                (
+                    quorum.set.clone(),
+                    quorum.wish().cloned(),
+                    quorum.is_short(now),
+                    quorum.needs_a_full_slave(),
+                )
             });
             store.set_short(is_short);
             let is_closing = known.as_ref().is_some_and(|set| set.phase == Phase::Closing);
-            store.set_retiring(is_closing);
+            store.refuse_messages(
+                is_closing.then_some(WriteError::Retiring).or(is_full.then_some(WriteError::SlaveFull)),
+            );
             if !is_closing
                 || leftovers
                     .as_ref()
@@ -219,7 +226,7 @@ impl Replica {
     fn report_reign(&self, reign: &Reign, report: Report) {
         let before = std::mem::replace(&mut *reign.report.lock(), report.clone());
         match (before.is_short, report.is_short) {
-            (false, true) => tracing::error!("{}", apogee_store::WriteError::TooFewReplicas),
+            (false, true) => tracing::error!("{}", WriteError::TooFewReplicas),
             (true, false) => tracing::info!("enough replicas are in sync again, and sends are accepted"),
             _ => {}
         }

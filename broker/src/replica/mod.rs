@@ -16,6 +16,7 @@ mod slave;
 mod wire;
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -27,7 +28,7 @@ use apogee_store::{Error, Options, Store};
 use futures_util::future::select_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
@@ -42,6 +43,8 @@ use crate::{Broker, Catalog, Config, Replication};
 
 /// Between attempts to reach a master. The first few come sooner.
 const MAX_FOLLOW_PAUSE: Duration = Duration::from_millis(250);
+/// An empty broker that has been refused for this long gives up.
+const REFUSAL_LIMIT: Duration = Duration::from_secs(10);
 /// For a handover on the way out.
 const LEAVE_LIMIT: Duration = Duration::from_secs(5);
 
@@ -89,6 +92,7 @@ pub struct Replica {
     was_at_risk: OnceLock<bool>,
     /// The log may not show it, if that epoch's frames were never written.
     last_led: AtomicU64,
+    is_damaged: AtomicBool,
     is_following: AtomicBool,
     is_leaving: AtomicBool,
 }
@@ -116,7 +120,7 @@ impl Replica {
             policy: setup.replication.policy.clone(),
             addresses: setup.addresses.clone(),
         };
-        let (broker, reign, was_at_risk, last_led, is_following, is_leaving) = Default::default();
+        let (broker, reign, was_at_risk, last_led, is_damaged, is_following, is_leaving) = Default::default();
         let replica = Arc::new(Self {
             links: Links::new(setup.nameservers.len()).into(),
             orders: watch::Sender::new(Orders::of(badge.obeys)),
@@ -128,6 +132,7 @@ impl Replica {
             reign,
             was_at_risk,
             last_led,
+            is_damaged,
             is_following,
             is_leaving,
         });
@@ -179,12 +184,22 @@ impl Replica {
 
     async fn take_part(&self, local: &mut Local, stop: &CancellationToken) -> Result<(), Error> {
         let (mut orders, mut failures, mut last_failure) = (self.orders.subscribe(), 0, None);
+        let mut refused_since = None;
         while !stop.is_cancelled() && !matches!(local, Local::Open(open) if open.failed.is_cancelled()) {
             let Orders { set, level, objection, .. } = orders.borrow_and_update().clone();
             if level > level::supported() {
-                return Err(std::io::Error::other(level::too_high(level, level::supported())).into());
+                return Err(io::Error::other(level::too_high(level, level::supported())).into());
             }
             let (reign, mut pause) = (self.reign.borrow().clone(), Duration::MAX);
+            // Were it to wait, it could found a set of its own the moment that the one in its way is down.
+            let refusal = objection.as_ref().filter(|_| self.log_id().is_none());
+            refused_since = refusal.map(|_| refused_since.unwrap_or_else(Instant::now));
+            if let Some((refusal, since)) = refusal.zip(refused_since) {
+                pause = REFUSAL_LIMIT
+                    .checked_sub(since.elapsed())
+                    .filter(|left| !left.is_zero())
+                    .ok_or_else(|| io::Error::other(refusal.clone()))?;
+            }
             let is_its_log = |set: &Set| self.log_id().is_none_or(|log_id| log_id == set.log_id);
             match (reign, set.filter(|set| objection.is_none() && is_its_log(set))) {
                 (Some(reign), _) => {
@@ -224,7 +239,7 @@ impl Replica {
         set.is_led_by(self.identity.node, self.identity.run)
             && self.store().is_none_or(|store| store.tip().0 < set.epoch)
             && self.last_led.load(Ordering::Relaxed) < set.epoch
-            && (set.is_forced || self.soundness() != Soundness::Partial)
+            && (self.soundness().may_lead() || set.is_forced && self.soundness() != Soundness::Damaged)
     }
 
     fn may_follow(&self, set: &Set) -> bool {
@@ -234,12 +249,6 @@ impl Replica {
     }
 
     async fn take_over(&self, local: &mut Local, set: Set) -> Result<(), Error> {
-        while let Local::Damaged(damage) = &*local {
-            // Only an operator can have elected it.
-            let end = damage.position;
-            self.amend_badge(|badge| badge.owes = badge.owes.max(end + 1)).await?;
-            self.cut(local, end).await?;
-        }
         if local.store().is_some_and(|store| store.history().epochs.is_empty()) {
             self.erase(local, None).await?;
         }

@@ -12,6 +12,8 @@ use apogee_common::cluster::{InSync, NodeId, Run, Set};
 use apogee_store::ALONE;
 use tokio::time::Instant;
 
+use super::wire::Confirmation;
+
 /// A slave that confirms within this time is near enough to be waited for.
 const NEAR: Duration = Duration::from_millis(250);
 /// A slave that was too slow has to keep up for this long before it is waited for again.
@@ -31,6 +33,7 @@ struct Slave {
     /// The log's end at some moment, until it has confirmed that.
     mark: (LogPosition, Instant),
     is_joining: bool,
+    is_full: bool,
     may_join_at: Instant,
 }
 
@@ -79,7 +82,16 @@ impl Quorum {
         let (link, confirmed) = (Some(self.last_link), LogPosition(0));
         self.slaves.insert(
             node,
-            Slave { run, link, confirmed, must_reach: end, mark: (end, now), is_joining: false, may_join_at },
+            Slave {
+                run,
+                link,
+                confirmed,
+                must_reach: end,
+                mark: (end, now),
+                is_joining: false,
+                is_full: false,
+                may_join_at,
+            },
         );
         self.last_link
     }
@@ -89,11 +101,11 @@ impl Quorum {
     }
 
     /// Returns false if the connection no longer counts.
-    pub fn confirm(&mut self, link: LinkId, position: LogPosition) -> bool {
+    pub fn confirm(&mut self, link: LinkId, Confirmation { written, is_full }: Confirmation) -> bool {
         self.slaves
             .values_mut()
             .find(|slave| slave.link == Some(link))
-            .map(|slave| slave.confirmed = position)
+            .map(|slave| (slave.confirmed, slave.is_full) = (written, is_full))
             .is_some()
     }
 
@@ -115,6 +127,16 @@ impl Quorum {
         }
         let confirmed = |node| self.slaves.get(&node).map(|slave| slave.confirmed).unwrap_or_default();
         self.awaited().map(confirmed).min().unwrap_or(ALONE)
+    }
+
+    fn is_full(&self, node: NodeId) -> bool {
+        self.slaves.get(&node).is_some_and(|slave| slave.is_full)
+    }
+
+    /// Whether a slave that it cannot do without has a full disk.
+    pub fn needs_a_full_slave(&self) -> bool {
+        let wanted = self.wish.as_ref().or(self.set.as_ref().map(|set| &set.in_sync));
+        wanted.is_some_and(|wanted| wanted.keys().any(|node| self.is_full(*node)))
     }
 
     /// Whether it is in time. One that has not called yet is given as long as a slow one.
@@ -147,10 +169,10 @@ impl Quorum {
                 wanted.insert(*node, slave.run);
             }
             let may_join = is_near && (now >= slave.may_join_at || self.short_since.is_some());
-            slave.is_joining = !is_listed && can_ask && (slave.is_joining || may_join);
+            slave.is_joining = !is_listed && !slave.is_full && can_ask && (slave.is_joining || may_join);
         }
         let mut keeping_up = wanted.clone();
-        keeping_up.retain(|node, _| *node == set.master || self.keeps_up(*node, now));
+        keeping_up.retain(|node, _| *node == set.master || self.keeps_up(*node, now) && !self.is_full(*node));
         // Below the minimum nothing commits anyway, and those that stay can still be elected.
         if set.is_quorum(keeping_up.keys()) {
             wanted = keeping_up;
@@ -220,7 +242,7 @@ mod tests {
 
     fn attach(quorum: &mut Quorum, node: u64, confirmed: u64, now: Instant) -> LinkId {
         let link = quorum.attach(NodeId(node), Run(0), LogPosition(100), now);
-        assert!(quorum.confirm(link, LogPosition(confirmed)));
+        assert!(quorum.confirm(link, Confirmation { written: LogPosition(confirmed), is_full: false }));
         link
     }
 
@@ -264,6 +286,18 @@ mod tests {
         quorum.detach(link);
         assert_eq!(wish(&mut quorum, 200, now), None);
         assert_eq!([quorum.is_short(now), quorum.is_short(now + SHORT_AFTER)], [false, true]);
-        assert!(!quorum.confirm(link, LogPosition(200)));
+        assert!(!quorum.confirm(link, Confirmation { written: LogPosition(200), is_full: false }));
+    }
+
+    #[test]
+    fn a_slave_with_a_full_disk_leaves_unless_it_is_needed() {
+        let (now, full) = (Instant::now(), Confirmation { written: LogPosition(100), is_full: true });
+        let mut quorum = Quorum::new(Some(set(1, &[0, 1, 2])), MAX_LAG, now);
+        let links = [1, 2].map(|node| attach(&mut quorum, node, 100, now));
+        quorum.confirm(links[1], full);
+        assert_eq!((wish(&mut quorum, 100, now), quorum.needs_a_full_slave()), (Some(vec![0, 1]), false));
+        quorum.learn(&set(2, &[0, 1]));
+        quorum.confirm(links[0], full);
+        assert_eq!((wish(&mut quorum, 100, now), quorum.needs_a_full_slave()), (None, true));
     }
 }

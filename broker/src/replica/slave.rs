@@ -4,22 +4,26 @@ use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use apogee_common::LogPosition;
 use apogee_common::cluster::{Channel, HEARTBEAT_INTERVAL, Input, NodeId, Output, Set};
 use apogee_common::remoting::request;
 use apogee_store::{Error, Options, Store};
 use bytes::Bytes;
+use futures_util::FutureExt;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::Replica;
 use super::local::Local;
-use super::wire::{Ask, Feed, Hello, Welcome};
+use super::wire::{Ask, Confirmation, Feed, Hello, Welcome};
 use crate::Catalog;
 
 /// Above any frame, and any run of them that a master has written at once.
 const MAX_FEED_BYTES: usize = Options::MAX_SEGMENT_BYTES as usize;
+/// After this it calls anew, since the master may have trimmed past it, which lets it empty its disk.
+const STALL_LIMIT: Duration = Duration::from_secs(10);
 
 /// How one attempt to follow ended.
 pub(super) enum Followed {
@@ -150,7 +154,9 @@ impl Replica {
             },
             (Welcome::Restart { common, .. }, Local::Open(_)) => {
                 tracing::warn!("this log is too far behind the master's to go on; copying that anew");
-                self.erase(local, lost_from(common)).await?;
+                // With nothing in common it cannot tell what a forced election since has given up, so it keeps all.
+                let may_be_lost = store.as_ref().is_some_and(|store| store.commit_point() < set.resume_past);
+                self.erase(local, lost_from(common.or(may_be_lost.then_some(LogPosition(0))))).await?;
             }
             (_, Local::Damaged(damage)) => {
                 let end = damage.position;
@@ -172,7 +178,11 @@ impl Replica {
     /// Returns why the master's feed ended.
     async fn copy(&self, store: &Store<Catalog>, input: &mut Input) -> Result<io::Error, Error> {
         loop {
-            store.room_to_copy().await;
+            if store.room_to_copy().now_or_never().is_none()
+                && timeout(STALL_LIMIT, store.room_to_copy()).await.is_err()
+            {
+                return Ok(io::Error::other("this broker's disk is full or stalled"));
+            }
             let (Feed { frames, commit, is_routed }, payload) = match input.expect().await {
                 Ok(fed) => fed,
                 Err(error) => return Ok(error),
@@ -200,7 +210,7 @@ impl Replica {
 async fn confirm(store: &Store<Catalog>, output: &mut Output) -> io::Result<Infallible> {
     loop {
         let written = store.written();
-        output.send(&written).await?;
+        output.send(&Confirmation { written, is_full: store.is_full() }).await?;
         let _ = timeout(HEARTBEAT_INTERVAL, store.written_past(written)).await;
     }
 }

@@ -1,7 +1,7 @@
 //! What the brokers of a set say to each other, on a [`Channel`](apogee_common::cluster::Channel).
 //!
 //! ```text
-//! slave:  Hello ─►           LogPosition ─► ... (how much it has written)
+//! slave:  Hello ─►           Confirmation ─► ...
 //! master:          ◄─ Welcome            ◄─ Feed, with frames as its payload ...
 //! ```
 
@@ -52,4 +52,11 @@ pub(super) struct Feed {
     pub commit: LogPosition,
     /// Whether the master reaches a nameserver. If not, clients cannot find it.
     pub is_routed: bool,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Confirmation {
+    pub written: LogPosition,
+    /// Its disk has only its reserve left.
+    pub is_full: bool,
 }

@@ -67,8 +67,16 @@ pub enum Soundness {
     Whole,
     /// With async flush, its earlier run may have acknowledged more than its log has.
     AtRisk,
-    /// Its log is damaged, or known to lack what was committed.
+    /// Its log is known to lack what was committed.
     Partial,
+    /// Its log cannot be opened.
+    Damaged,
+}
+
+impl Soundness {
+    pub fn may_lead(self) -> bool {
+        matches!(self, Self::Whole | Self::AtRisk)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -37,10 +37,13 @@ pub(super) async fn pull(client: &Client, header: &Header) -> Answer {
     Ok(pulled(client.session.pull(read_pull(header, client.store_host)?).await?))
 }
 
+pub(super) fn pull_flags(pull: &Command) -> i32 {
+    pull.header.optional("sysFlag").ok().flatten().unwrap_or(0)
+}
+
 /// A pull to be made again. Its consumer may have committed more since it first was.
 pub(super) fn without_commit(pull: Command) -> Command {
-    let flags =
-        pull.header.optional::<i32>("sysFlag").ok().flatten().unwrap_or(0) & !pull_flag::COMMITS_OFFSET;
+    let flags = pull_flags(&pull) & !pull_flag::COMMITS_OFFSET;
     let others = pull.header.fields().filter(|(key, _)| *key != "sysFlag");
     others
         .fold(Command::new(pull.header.envelope), |again, (key, value)| again.field(key, value))

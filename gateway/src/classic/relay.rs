@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use apogee_broker::{MAX_COLD_READS, Member, Replica, Standing};
 use apogee_common::Malformed;
-use apogee_common::remoting::{Command, Envelope, IDLE_LIMIT, Language, request, response};
+use apogee_common::remoting::{Command, Envelope, IDLE_LIMIT, Language, pull_flag, request, response};
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::connection::{MAX_PENDING, MAX_PENDING_BYTES};
-use super::consume::{self, is_pull, without_commit};
+use super::consume::{self, is_pull, pull_flags, without_commit};
 use super::dispatch::{check_body, success};
 use super::inbox::Inbox;
 use super::line::{Ends, Line, Next, current_term};
@@ -74,6 +74,8 @@ struct Relay<'a> {
     /// Pulls that this broker tries to answer itself.
     reads: FuturesUnordered<BoxFuture<'a, (Command, Option<Command>)>>,
     is_hanging_up: bool,
+    /// It has told a relay to go away. Were it to serve that one's later requests, they would overtake.
+    has_sent_away: bool,
 }
 
 pub(super) async fn serve(
@@ -100,6 +102,7 @@ pub(super) async fn serve(
         cold_reads,
         reads,
         is_hanging_up: false,
+        has_sent_away: false,
     };
     let _ = relay.line.heartbeat.clone().map(|heartbeat| relay.learn(&heartbeat));
     let outcome = relay.run(standing, stream, stop).await;
@@ -126,7 +129,7 @@ impl<'a> Relay<'a> {
         loop {
             let (is_master, master) = match &*standing.borrow_and_update() {
                 Standing::Relaying(master) => (false, master.clone()),
-                serving => (current_term(serving).is_some(), None),
+                serving => (current_term(serving).is_some() && !self.has_sent_away, None),
             };
             let takes_frames = !is_master && ending_since.is_none();
             while takes_frames
@@ -221,6 +224,7 @@ impl<'a> Relay<'a> {
         }
         self.line.note(&command);
         if self.line.is_relayed {
+            self.has_sent_away |= !envelope.is_one_way();
             return self.tell(Command::response(response::GO_AWAY), envelope);
         }
         let learnt = if envelope.code == request::HEARTBEAT { self.learn(&command) } else { Ok(()) };
@@ -230,7 +234,9 @@ impl<'a> Relay<'a> {
             (_, request::HEARTBEAT | request::LEAVE) if !self.line.is_in_use() => {
                 self.tell(success(), envelope)
             }
-            (_, code) if is_pull(code) => self.read_backlog(command),
+            (_, code) if is_pull(code) && pull_flags(&command) & pull_flag::COMMITS_OFFSET == 0 => {
+                self.read_backlog(command)
+            }
             _ => self.enqueue(command),
         }
     }

@@ -6,8 +6,8 @@
 
 use std::time::Duration;
 
-use apogee_common::LogPosition;
 use apogee_common::cluster::{InSync, NodeId, Phase, Role, Set, Soundness};
+use apogee_common::{LogPosition, Timestamp};
 
 use super::{Decision, Scene};
 use crate::registry::Registration;
@@ -26,7 +26,7 @@ const PAST_LAST_SKIP_BYTES: u64 = 1 << 41;
 /// The in-sync replicas that are up, and fit to lead.
 pub(super) fn candidates<'a>(scene: &Scene<'a>, set: &Set) -> impl Iterator<Item = &'a Registration> {
     let present = set.in_sync.keys().filter_map(|node| scene.present.get(node).copied());
-    present.filter(|broker| broker.status.soundness != Soundness::Partial && !broker.status.is_leaving)
+    present.filter(|broker| broker.status.soundness.may_lead() && !broker.status.is_leaving)
 }
 
 pub(super) fn has_kept_running(set: &Set, broker: &Registration) -> bool {
@@ -111,6 +111,10 @@ pub(crate) fn force(scene: &Scene<'_>, winner: &Registration) -> Set {
     let known = scene.set.filter(|set| set.phase != Phase::Removed);
     let mut next =
         known.map_or_else(|| super::founding::new_set(scene, winner), |set| crown(scene, set, winner));
+    if known.is_none() {
+        // Replicas that are down may have epochs that no nameserver remembers.
+        next.epoch = next.epoch.max(Timestamp::now().0 / 1000);
+    }
     super::upkeep::enrol(&mut next, winner);
     (next.in_sync, next.is_forced) = ([(winner.identity.node, winner.identity.run)].into(), true);
     skip_lost_positions(scene, &mut next);

@@ -43,7 +43,7 @@ pub(super) fn found(scene: &Scene<'_>) -> Option<Decision> {
     let founder = scene.present.values().find(|Registration { status, .. }| {
         status.log_id.is_some() == has_data
             && !status.is_shared
-            && status.soundness != Soundness::Partial
+            && status.soundness.may_lead()
             && status.role == Role::Waiting
     })?;
     let mut set = new_set(scene, founder);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use apogee_common::LogPosition;
-use apogee_common::cluster::{NodeId, Phase, Set, Soundness, level};
+use apogee_common::cluster::{NodeId, Phase, Set, level};
 use tokio::time::Instant;
 
 use crate::consensus::{Command, Facts};
@@ -62,6 +62,16 @@ impl<'a> Scene<'a> {
                 twin.own_address()
             ));
         }
+        let mut strangers =
+            self.all.iter().filter(|other| other.reign().is_some() && !self.is_obeyed_by(other));
+        if let Some(stranger) =
+            strangers.next().filter(|_| status.log_id.is_none() && self.is_obeyed_by(broker))
+        {
+            return Some(format!(
+                "the master of `{name}` at {} follows other nameservers; give this broker those, or its own --name",
+                stranger.own_address()
+            ));
+        }
         let set = self.set?;
         let is_same_log = status.log_id == Some(set.log_id);
         match set.phase {
@@ -97,8 +107,8 @@ impl<'a> Scene<'a> {
         let set = self.set?;
         let master =
             self.present.get(&set.master).filter(|found| set.is_led_by(set.master, found.identity.run))?;
-        let may_begin = master.status.tip.0 < set.epoch
-            && (set.is_forced || master.status.soundness != Soundness::Partial);
+        let may_begin =
+            master.status.tip.0 < set.epoch && (set.is_forced || master.status.soundness.may_lead());
         (master.reign().is_some_and(|reign| reign.epoch == set.epoch) || may_begin).then_some(master)
     }
 

@@ -23,12 +23,17 @@ pub(crate) fn successors<'a>(scene: &Scene<'a>, set: &Set) -> Vec<&'a Registrati
 }
 
 pub(super) fn grant_wish(scene: &Scene<'_>, set: &Set) -> Option<Decision> {
-    let (_, wish) = scene.master()?.reign()?.wish.as_ref().filter(|(version, _)| *version == set.version)?;
+    let reign = scene.master()?.reign()?;
+    let (_, wish) = reign.wish.as_ref().filter(|(version, _)| *version == set.version)?;
     let mut next = set.clone();
     match wish {
         Wish::InSync(in_sync) if in_sync.get(&set.master) == set.in_sync.get(&set.master) => {
             in_sync.keys().all(|node| set.members.contains_key(node)).then_some(())?;
-            (next.in_sync, next.size) = (in_sync.clone(), set.size.max(in_sync.len() as u32));
+            // One that is gone may still be listed, while its replacement joins.
+            let slaves = in_sync
+                .keys()
+                .filter(|node| reign.lags.contains_key(node) && scene.present.contains_key(node));
+            (next.in_sync, next.size) = (in_sync.clone(), set.size.max(1 + slaves.count() as u32));
         }
         Wish::HandOver => {
             let successor = successors(scene, set)
