@@ -10,13 +10,16 @@ use futures_util::future::join_all;
 use rustix::process::Signal;
 use tokio::sync::watch;
 use tokio::task::{JoinSet, block_in_place, spawn_blocking};
+use tokio::time::timeout;
 
 use crate::support::cluster::{Nodes, SET, master_of};
-use crate::support::eventually;
+use crate::support::{PATIENCE, eventually};
 use crate::{connect, next, numbered, one_queue, published, send_all, take, text, two_brokers};
 
 /// Under the request timeout and the route refresh, so that neither can be what moved a client.
 const AT_ONCE: Duration = Duration::from_secs(7);
+/// A check moves a half message to the end of its listing, which may then have it twice.
+const NO_CHECKS: &[&str] = &["--transaction-timeout", "1h"];
 const HOUR: Duration = Duration::from_secs(3600);
 
 async fn start(nameservers: usize, replicas: usize, args: &[&str]) -> (Nodes, Client) {
@@ -64,19 +67,23 @@ impl Traffic {
         traffic
     }
 
-    /// Waits for more messages than can have been under way.
-    async fn goes_on(&mut self) {
-        let wanted = *self.delivered.borrow() + 30;
-        tokio::select! {
-            Ok(_) = self.delivered.wait_for(|count| *count >= wanted) => {}
-            ended = self.tasks.join_next() => panic!("a client has ended: {ended:?}"),
+    /// Waits for more messages than can have been under way, and returns the longest pause between two.
+    async fn goes_on(&mut self) -> Duration {
+        let (wanted, mut longest) = (*self.delivered.borrow() + 30, Duration::ZERO);
+        while *self.delivered.borrow_and_update() < wanted {
+            let began = Instant::now();
+            tokio::select! {
+                changed = timeout(PATIENCE, self.delivered.changed()) => changed.expect("a delivery").unwrap(),
+                ended = self.tasks.join_next() => panic!("a client has ended: {ended:?}"),
+            }
+            longest = longest.max(began.elapsed());
         }
+        longest
     }
 
     async fn goes_on_at_once(&mut self) {
-        let began = Instant::now();
-        self.goes_on().await;
-        assert!(began.elapsed() < AT_ONCE, "it took {:?}", began.elapsed());
+        let pause = self.goes_on().await;
+        assert!(pause < AT_ONCE, "nothing came for {pause:?}");
     }
 }
 
@@ -194,7 +201,7 @@ async fn assert_holds_just(client: &Client, mut sent: Vec<String>) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_handover_and_a_sigterm_fail_no_call_and_the_stopping_broker_is_soon_let_go() {
-    let (mut nodes, client) = start(1, 3, &[]).await;
+    let (mut nodes, client) = start(1, 3, NO_CHECKS).await;
     let mut traffic = Traffic::start(&client).await;
     let idle = connect(&nodes.peers).await;
     let producer = client.producer("orders").checker("shop", |_| async { Verdict::Unknown }).await.unwrap();
@@ -218,7 +225,7 @@ async fn a_handover_and_a_sigterm_fail_no_call_and_the_stopping_broker_is_soon_l
 
 #[tokio::test(flavor = "multi_thread")]
 async fn timers_and_half_messages_under_way_are_stored_once_through_a_kill_and_a_freeze() {
-    let (mut nodes, client) = start(1, 2, &["--transaction-timeout", "1h"]).await;
+    let (mut nodes, client) = start(1, 2, NO_CHECKS).await;
     // A repeat must not go to this set, which could not tell that it is one.
     block_in_place(|| {
         nodes.add_broker("broker-b", &[]);
