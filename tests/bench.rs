@@ -2,9 +2,10 @@
 
 mod support;
 
-use std::process::{Command, Output, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::Value;
+use support::cluster::{Nodes, SET};
 use support::{Server, apogee, wait_for, wait_until};
 
 fn bench(server: &Server, args: &str) -> Command {
@@ -172,4 +173,61 @@ fn pending_timers_stay_out_of_their_queues_and_first_pull_waits_for_one_that_fal
     server.restart();
     assert!(waiting.wait_with_output().unwrap().status.success());
     assert_eq!(count(&report(&server, "pull"), "/pulled/messages"), 1);
+}
+
+#[test]
+fn a_run_that_outlasts_a_capped_log_reads_back_what_is_left() {
+    let server = Server::serve(&["--max-log-size", "4MiB", "--segment-size", "256KiB"]);
+    let report = report(&server, "send --bytes 32MiB");
+    assert_eq!(count(&report, "/sent/messages"), 32 << 10);
+    assert!(count(&report, "/sent/read_back") > 0, "{report}");
+}
+
+/// Starts `failover` on a topic that is still empty, and returns once it has had sends acknowledged.
+fn follow(nameserver: &Server) -> Child {
+    let load = bench(nameserver, "failover --json --after 100ms").spawn().unwrap();
+    wait_until("the load to begin", || {
+        let pulled = serde_json::from_slice(&run(nameserver, "pull --json -m 200").stdout);
+        pulled.is_ok_and(|report| count(&report, "/pulled/messages") >= 200)
+    });
+    load
+}
+
+#[test]
+fn a_failover_is_followed_to_the_new_master_which_has_all_that_was_acknowledged() {
+    let mut nodes = Nodes::start(1, 3, &[]);
+    let (load, first) = (follow(&nodes.nameservers[0]), nodes.master(SET));
+    nodes.brokers[first].kill();
+    let output = load.wait_with_output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let masters = [first, nodes.master(SET)].map(|index| nodes.brokers[index].broker());
+    assert_eq!(["from", "to"].map(|key| &report["failover"][key]), masters);
+    assert_eq!(count(&report, "/failover/lost"), 0);
+    let outcomes = count(&report, "/sent/messages") + count(&report, "/sent/failed");
+    assert_eq!(outcomes, count(&report, "/sent/attempted"));
+}
+
+#[test]
+fn what_a_forced_election_loses_is_counted() {
+    let mut nodes = Nodes::start(1, 2, &[]);
+    report(&nodes.nameservers[0], "first-send");
+    let master = nodes.master(SET);
+    nodes.brokers[1 - master].kill();
+    nodes.wait_in_sync(SET, 1);
+    let load = follow(&nodes.nameservers[0]);
+    nodes.brokers[master].kill();
+    nodes.brokers[1 - master].restart();
+    wait_until("the stale replica to be elected", || {
+        let elect = ["cluster", "elect", SET, "--force", "-n", &nodes.peers];
+        apogee().args(elect).output().unwrap().status.success()
+    });
+    let output = load.wait_with_output().unwrap();
+    assert!(complaint(&output).contains("messages that were acknowledged"), "{output:?}");
+    assert!(count(&serde_json::from_slice(&output.stdout).unwrap(), "/failover/lost") >= 100);
+}
+
+#[test]
+fn a_master_that_never_changes_is_an_error() {
+    assert!(complaint(&run(&Server::serve(&[]), "failover --wait 200ms")).contains("raise --wait"));
 }

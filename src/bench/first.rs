@@ -1,6 +1,6 @@
 //! Times a server's start, by trying the whole way from the nameserver on until it works.
 
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail};
 use apogee_common::Timestamp;
@@ -8,7 +8,7 @@ use apogee_common::remoting::request;
 
 use super::link::accepted;
 use super::message::{Bodies, Frames, Kind};
-use super::report::First;
+use super::report::{First, unix_time};
 use super::topic::{RETRY_PAUSE, Topic};
 use super::{Options, pull};
 
@@ -48,6 +48,5 @@ async fn keep_trying(options: &Options, attempt: impl AsyncFn() -> Result<()>) -
     if tokio::time::timeout(options.timeout, trying).await.is_err() {
         return Err(failure);
     }
-    let unix_time = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs_f64();
-    Ok(First { seconds: start.elapsed().as_secs_f64(), attempts, unix_time })
+    Ok(First { seconds: start.elapsed().as_secs_f64(), attempts, unix_time: unix_time() })
 }

@@ -7,6 +7,7 @@
 mod burst;
 mod deliver;
 mod due;
+mod failover;
 mod first;
 mod growth;
 mod intake;
@@ -139,6 +140,20 @@ enum Workload {
         #[arg(long)]
         distinct: bool,
     },
+    /// Send until the master changes, time the pause, and count acknowledged messages that the new one lacks
+    ///
+    /// Kill or freeze the master meanwhile, or hand over. No send is repeated, so those under way may fail.
+    Failover {
+        /// Unanswered sends
+        #[arg(short, long, default_value_t = 16, value_parser = value_parser!(u32).range(1..=1024))]
+        in_flight: u32,
+        /// How long to wait for another broker to acknowledge a send
+        #[arg(short, long, default_value = "60s", value_parser = parse_span)]
+        wait: Duration,
+        /// How long to go on sending after that
+        #[arg(short, long, default_value = "1s", value_parser = parse_span)]
+        after: Duration,
+    },
     /// Try every few milliseconds until one send is acknowledged, to time a server's start
     FirstSend,
     /// Try every few milliseconds until the topic has a message to read, such as a timer that fell due
@@ -208,6 +223,9 @@ async fn measure(workload: Workload, options: &Options) -> Result<Report> {
         }
         Workload::Pull { messages, distinct } => {
             pull::run(&Topic::find(options).await?, &bodies, connections(4), messages, distinct).await
+        }
+        Workload::Failover { in_flight, wait, after } => {
+            failover::run(options, &bodies, failover::Plan { in_flight, wait, after }).await
         }
         Workload::FirstSend => {
             Ok(Report { first_send: Some(first::send(options, &bodies).await?), ..Report::default() })

@@ -38,7 +38,7 @@ struct Queue {
 
 impl Consumer {
     /// Deals a broker's queues, each with the offsets to read, out to at most `connections` consumers.
-    async fn connect(broker: &Broker, ranges: &[Range<u64>], connections: u32) -> Result<Vec<Self>> {
+    pub async fn connect(broker: &Broker, ranges: &[Range<u64>], connections: u32) -> Result<Vec<Self>> {
         let mut consumers = Vec::new();
         for first in 0..connections.min(broker.queues) {
             let queues = (first..broker.queues)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
@@ -32,6 +32,21 @@ pub struct Report {
     pub committed: Option<Flow>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub burst: Option<Burst>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failover: Option<Failover>,
+}
+
+#[derive(Serialize)]
+pub struct Failover {
+    /// The addresses of the first master and the last.
+    pub from: String,
+    pub to: String,
+    /// Of the first acknowledgement by another broker. Lets a script count from the fault that it caused.
+    pub unix_time: f64,
+    /// Between two acknowledgements, in seconds.
+    pub longest_pause: f64,
+    /// Acknowledged messages that the last master does not have.
+    pub lost: u64,
 }
 
 #[derive(Serialize)]
@@ -93,6 +108,10 @@ pub struct First {
     pub unix_time: f64,
 }
 
+pub fn unix_time() -> f64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
+
 #[derive(Serialize)]
 pub struct Flow {
     pub messages: u64,
@@ -142,6 +161,11 @@ impl Latencies {
 impl Report {
     /// An error if the cluster failed a send, kept a message back or repeated one.
     pub fn check(&self) -> Result<()> {
+        // The sends that were under way are bound to fail when a master dies.
+        if let Some(Failover { lost, to, .. }) = &self.failover {
+            ensure!(*lost == 0, "{to} lacks {lost} messages that were acknowledged");
+            return Ok(());
+        }
         let other_topic = self.burst.as_ref().map(|burst| &burst.other_topic.delivered);
         let received = self.delivered.iter().chain(&self.pulled).chain(other_topic);
         let repeated: u64 = received.filter_map(|received| received.repeated).sum();
@@ -215,6 +239,11 @@ impl Display for Report {
         if let Some(CatchUp { seconds }) = self.catch_up {
             let when = seconds.map(|seconds| format!("{seconds:.2} s after the consumer started"));
             lines.push(("Caught up", when.unwrap_or("not while the producer ran".into())));
+        }
+        if let Some(Failover { from, to, longest_pause, lost, .. }) = &self.failover {
+            lines.push(("Master", format!("moved from {from} to {to}")));
+            lines.push(("Longest pause", format!("{longest_pause:.3} s")));
+            lines.push(("Lost", format!("{lost} acknowledged messages")));
         }
         let firsts =
             [(&self.first_send, "First send", "acknowledged"), (&self.first_pull, "First pull", "read")];

@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use apogee_common::remoting::{Header, response};
+use apogee_common::remoting::{Header, request, response};
 
 use super::link::refusal;
 use super::message::{Bodies, Kind};
 use super::pull;
 use super::report::{Flow, Latencies, Sent};
-use super::topic::Topic;
+use super::topic::{Topic, offset_in};
 
 /// State that the tasks of one workload share. They run on one thread, so none ever waits for it.
 #[derive(Default)]
@@ -62,8 +62,12 @@ struct Sample {
 impl Tally {
     /// Only plain sends are read back: the reply to any other does not say where it will be.
     pub fn shared(kind: Kind) -> Shared<Self> {
-        let next_sample = if matches!(kind, Kind::Plain) { 0 } else { u64::MAX };
-        Shared(Arc::new(Mutex::new(Self { next_sample, ..Self::default() })))
+        if matches!(kind, Kind::Plain) { Shared::default() } else { Self::unsampled() }
+    }
+
+    /// One that reads nothing back.
+    pub fn unsampled() -> Shared<Self> {
+        Shared(Arc::new(Mutex::new(Self { next_sample: u64::MAX, ..Self::default() })))
     }
 
     /// The attempts that are neither acknowledged nor failed yet.
@@ -114,6 +118,7 @@ impl Shared<Tally> {
         if !tally.unanswered.is_empty() {
             tally.samples.clear();
         }
+        let mut read_back = 0;
         for (index, broker) in topic.brokers.iter().enumerate() {
             let mut samples = tally.samples.iter().filter(|sample| sample.attempt.broker == index).peekable();
             if samples.peek().is_none() {
@@ -121,6 +126,11 @@ impl Shared<Tally> {
             }
             let mut link = broker.connect().await?;
             for &Sample { attempt, queue, offset } in samples {
+                // A long run outlasts the retention of a broker whose log is capped.
+                if offset < offset_in(link.call(broker.request(request::MIN_OFFSET, queue)).await?)? {
+                    continue;
+                }
+                read_back += 1;
                 let body = pull::one_body(&mut link, broker, queue, offset).await?;
                 ensure!(
                     bodies.sequence_of(&body) == Some(attempt.sequence) && bodies.is_intact(&body),
@@ -136,7 +146,7 @@ impl Shared<Tally> {
             acknowledged: Flow::new(tally.acknowledged, tally.acknowledged * bodies.size as u64, elapsed),
             failed: failures.values().sum(),
             failures,
-            read_back: tally.samples.len(),
+            read_back,
             latency_us: tally.latencies.summary(),
         })
     }

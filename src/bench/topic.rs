@@ -58,7 +58,7 @@ impl Topic {
         }
     }
 
-    async fn look_up(nameserver: &mut Link, options: &Options) -> Result<Option<Self>> {
+    pub async fn look_up(nameserver: &mut Link, options: &Options) -> Result<Option<Self>> {
         let Options { topic, timeout, .. } = options;
         let reply = nameserver.call(Command::request(request::ROUTE).field("topic", topic)).await?;
         if reply.code() == response::NO_TOPIC {
@@ -112,7 +112,7 @@ pub fn offset_in(reply: Command) -> Result<u64> {
     Ok(reply.header.required::<i64>("offset")?.max(0) as u64)
 }
 
-async fn nameserver(options: &Options) -> Result<Link> {
+pub async fn nameserver(options: &Options) -> Result<Link> {
     let mut failure = anyhow!("no address was given");
     for address in options.nameserver.split([',', ';']).map(str::trim).filter(|address| !address.is_empty()) {
         match Link::open(address, options.timeout).await {
