@@ -1,14 +1,17 @@
 """Puts the same load on Apogee and on Apache RocketMQ, in turn, and prints a table of the results.
 
-A whole run takes about 18 minutes, 10 GB of memory and 40 GB of disk. Run nothing else meanwhile.
+The rows of the group `single-node` take about 18 minutes, 10 GB of memory and 40 GB of disk. Those
+of `replication` take about 10 minutes and 16 GB of memory. The row `steady` is 10 minutes of full
+load on a set of three, and runs only if it is named. Run nothing else meanwhile.
 It needs Linux, and for RocketMQ, Java 17 and Maven. APOGEE_BIN names a binary to use in place of
 a fresh release build. The exit status is 1 if a row could not be measured.
-The rows `timers` and `burst` leave out rocketmq-sync.
+The rows `timers` and `burst`, and those of a set of three, leave out rocketmq-sync.
 """
 
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import shutil
@@ -17,26 +20,42 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 import machine
 import rocketmq
 import servers
-from load import Load
+from load import Load, Round
 from machine import GB
-from rows import APOGEE_ONLY, BURST_ROUNDS, NOT_WITH_SYNC_FLUSH, ROWS, Plan, Series, Trial
+from replica_set import REPLICAS
+from rows import (
+    APOGEE_ONLY,
+    BURST_ROUNDS,
+    GROUPS,
+    NOT_WITH_SYNC_FLUSH,
+    ROWS,
+    SET_ROWS,
+    STEADY_LOG_GB,
+    Plan,
+    Series,
+    Trial,
+)
 from servers import APOGEE, ROCKETMQ_SYNC, SERVERS
 from table import Table
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def _some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
+def _some_of(
+    choices: Collection[str], groups: Mapping[str, list[str]]
+) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
-        if unknown := set(text.split(",")).difference(choices):
-            raise argparse.ArgumentTypeError(f"`{min(unknown)}` is not in {','.join(choices)}")
-        return [choice for choice in choices if choice in text.split(",")]
+        named = {each for name in text.split(",") for each in groups.get(name, [name])}
+        if unknown := named.difference(choices):
+            known = ",".join([*groups, *choices])
+            raise argparse.ArgumentTypeError(f"`{min(unknown)}` is not in {known}")
+        return [choice for choice in choices if choice in named]
 
     return parse
 
@@ -46,8 +65,10 @@ def _arguments() -> argparse.Namespace:
         "bench/run", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     option = parser.add_argument
-    option("--rows", type=_some_of(ROWS), default=",".join(ROWS), help="what to measure")
-    option("--servers", type=_some_of(SERVERS), default=",".join(SERVERS), help="what to run")
+    rows = f"what to measure: a group, or any of {', '.join(ROWS)}"
+    option("--rows", type=_some_of(ROWS, GROUPS), default=",".join(GROUPS), help=rows)
+    option("--join", type=Path, help="an earlier run's results, for the rows not measured now")
+    option("--servers", type=_some_of(SERVERS, {}), default=",".join(SERVERS), help="what to run")
     option("--rounds", type=int, default=5, help="rounds of each row")
     option("--seconds", type=float, default=3, help="the length of a round of sends")
     option("--warm-seconds", type=float, default=90, help="the cap on warming RocketMQ's sends")
@@ -57,10 +78,14 @@ def _arguments() -> argparse.Namespace:
     option("--burst-seconds", type=float, default=30, help="the cap on waiting for them")
     option("--pending-timers", type=int, default=10_000_000, help="the timers kept at a restart")
     option("--heap", default="8g", help="the heap of RocketMQ's broker")
+    option("--set-heap", default="4g", help="the heap of each of RocketMQ's three brokers")
+    option("--failovers", type=int, default=7, help="of each kind; RocketMQ has 3 at most")
+    option("--steady-seconds", type=float, default=600, help="the length of the row `steady`")
     option("--directory", type=Path, default=ROOT / "target/bench", help="for data and results")
     arguments = parser.parse_args()
     sizes = [arguments.backlog_gb, *arguments.stored_gb]
     sizes += [arguments.burst_timers, arguments.burst_seconds, arguments.pending_timers]
+    sizes += [arguments.failovers, arguments.steady_seconds]
     if min(arguments.rounds, arguments.seconds, arguments.warm_seconds, *sizes) <= 0:
         parser.error("counts, times and sizes must be more than 0")
     arguments.stored_gb.sort()
@@ -89,6 +114,9 @@ def _check_space(directory: Path, plan: Plan, rows: list[str], names: list[str])
         stores += [1.5 * plan.stored_gb[1] + plan.rounds] if "restart" in rows else []
     if names != [APOGEE]:
         stores += [1.5 * plan.backlog_gb + (plan.warm_seconds + 6 * row_seconds) / 10 + burst]
+    if SET_ROWS.keys() & rows:
+        # Three replicas share the disk, and so each takes a third as much in a second.
+        stores += [row_seconds + plan.warm_seconds / 10, plan.failovers, REPLICAS * STEADY_LOG_GB]
     needed, free = max(stores) + 5, shutil.disk_usage(directory).free / GB
     if free < needed:
         sys.exit(f"This needs {needed:.0f} GB in {directory}, which has {free:.0f} GB free.")
@@ -110,8 +138,27 @@ def _starts(name: str, rows: list[str]) -> list[list[str]]:
     if name == APOGEE:
         return [[row] for row in rows]
     left_out = APOGEE_ONLY | (NOT_WITH_SYNC_FLUSH if name == ROCKETMQ_SYNC else set())
-    shared = [row for row in rows if row not in left_out]
-    return [shared] if shared else []
+    left_out |= SET_ROWS.keys() if name == ROCKETMQ_SYNC else set()
+    wanted = (row for row in rows if row not in left_out)
+    return [[*shared] for _, shared in itertools.groupby(wanted, SET_ROWS.get)]
+
+
+def _earlier(path: Path, plan: Plan, description: str) -> dict[str, Series]:
+    """The rounds of another run. A table has one plan and one machine, so those must match."""
+    try:
+        raw = json.loads(path.read_text())
+        then, results = raw["plan"] | {"machine": raw["machine"]}, raw["results"]
+    except (OSError, ValueError, KeyError) as error:
+        sys.exit(f"--join: {path} is not the results of a run: {error!r}")
+    now = dataclasses.asdict(plan) | {"machine": description}
+    # The table takes these two from the rounds.
+    for key in then.keys() - {"failovers", "steady_seconds"}:
+        if then[key] != now.get(key):
+            sys.exit(f"--join: that run had {key} {then[key]}, and this one has {now.get(key)}.")
+    return {
+        server: {name: [Round(**each) for each in rounds] for name, rounds in series.items()}
+        for server, series in results.items()
+    }
 
 
 def main() -> None:
@@ -119,6 +166,8 @@ def main() -> None:
     plan = Plan(*(getattr(arguments, field.name) for field in dataclasses.fields(Plan)))
     directory: Path = arguments.directory
     directory.mkdir(parents=True, exist_ok=True)
+    description = machine.describe(directory)
+    earlier = _earlier(arguments.join, plan, description) if arguments.join else {}
     binary = _binary()
     if arguments.servers != [APOGEE]:
         if not (shutil.which("java") and shutil.which("mvn")):
@@ -135,21 +184,26 @@ def main() -> None:
             machine.settle()
             for name in arguments.servers:
                 for rows in _starts(name, arguments.rows):
-                    with (
-                        _step(name, errors),
-                        servers.fresh(name, Path(data), binary, arguments.heap) as server,
-                    ):
+                    settings, where = SET_ROWS.get(rows[0]), (name, Path(data), binary)
+                    fresh = (
+                        servers.fresh_set(*where, plan.set_heap, settings)
+                        if settings
+                        else servers.fresh(*where, arguments.heap)
+                    )
+                    with _step(name, errors), fresh as server:
                         trial = Trial(Load(binary, server), plan, results.setdefault(name, {}))
-                        trial.idle()
-                        if name != APOGEE:
-                            trial.warm_sends()
+                        if not settings:
+                            trial.idle()
+                            if name != APOGEE:
+                                trial.warm_sends()
                         for row in rows:
                             with _step(f"{name}, {row}", errors):
                                 ROWS[row](trial)
     except KeyboardInterrupt:
         errors.append("interrupted")
 
-    description = machine.describe(directory)
+    for name, series in earlier.items():
+        results[name] = series | results.get(name, {})
     raw = {"machine": description, "plan": plan, "results": results, "errors": errors}
     path = directory / time.strftime("%Y%m%d-%H%M%S.json")
     path.write_text(json.dumps(raw, indent=1, default=dataclasses.asdict))

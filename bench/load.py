@@ -5,7 +5,7 @@ import json
 import resource
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -57,12 +57,11 @@ class Load:
             finally:
                 generator.kill()
 
-    def run(self, arguments: str) -> Round:
+    def run(self, arguments: str, planned_seconds: float = 0) -> Round:
         """One run of the generator. Failed sends are a result, and not an error."""
-        pid = self.server.pid
-        cpu, disk_read = machine.cpu_seconds(pid), machine.bytes_read_from_disk(pid)
+        cpu, disk_read = self._total(machine.cpu_seconds), self._total(machine.bytes_read_from_disk)
         own_before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        report, peak_mb = self._watch(arguments)
+        report, peak_mb = self._watch(arguments, planned_seconds + ROUND_LIMIT_SECONDS)
         own = resource.getrusage(resource.RUSAGE_CHILDREN)
         figures = {"peak_mb": peak_mb}
         parts = (report.get(part) for part in ("delivered", "pulled", "committed", "sent"))
@@ -72,6 +71,7 @@ class Load:
             sent = report.get("sent")
             latency = flow.get("latency_us") or report["sent"]["latency_us"]
             each_us = 1e6 / flow["messages"]
+            disk_read = self._total(machine.bytes_read_from_disk) - disk_read
             figures |= {
                 "messages": flow["messages"],
                 "per_second": (report.get("committed") or sent or flow)["per_second"],
@@ -79,8 +79,8 @@ class Load:
                 "p99_us": latency["p99"],
                 "failed": sent["failed"] if sent else 0,
                 "undelivered": max(0, sent["messages"] - flow["messages"]) if sent else 0,
-                "cpu_us": (machine.cpu_seconds(pid) - cpu) * each_us,
-                "disk_share": (machine.bytes_read_from_disk(pid) - disk_read) / flow["body_bytes"],
+                "cpu_us": (self._total(machine.cpu_seconds) - cpu) * each_us,
+                "disk_share": disk_read / flow["body_bytes"],
                 "load_user_us": (own.ru_utime - own_before.ru_utime) * each_us,
                 "load_system_us": (own.ru_stime - own_before.ru_stime) * each_us,
             }
@@ -93,16 +93,23 @@ class Load:
             figures["caught_up_s"] = seconds
         return Round(figures, report)
 
-    def _watch(self, arguments: str) -> tuple[dict[str, Any], float]:
+    def anonymous_mb(self) -> float:
+        """Of the broker that has the most."""
+        return max(map(machine.anonymous_mb, self.server.pids))
+
+    def _total(self, read: Callable[[int], float]) -> float:
+        return sum(map(read, self.server.pids))
+
+    def _watch(self, arguments: str, seconds: float) -> tuple[dict[str, Any], float]:
         """The generator's report, and the most memory that the server had meanwhile."""
-        deadline = time.monotonic() + ROUND_LIMIT_SECONDS
+        deadline = time.monotonic() + seconds
         peak_mb = 0.0
         with self.running(arguments) as generator:
             while time.monotonic() < deadline:
-                peak_mb = max(peak_mb, machine.anonymous_mb(self.server.pid))
+                peak_mb = max(peak_mb, self.anonymous_mb())
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     report, errors = generator.communicate(timeout=SAMPLE_SECONDS)
                     if not report:
                         raise RuntimeError(f"`apogee bench {arguments}` failed: {errors.strip()}")
-                    return json.loads(report), max(peak_mb, machine.anonymous_mb(self.server.pid))
-        raise RuntimeError(f"`apogee bench {arguments}` took over {ROUND_LIMIT_SECONDS} s")
+                    return json.loads(report), max(peak_mb, self.anonymous_mb())
+        raise RuntimeError(f"`apogee bench {arguments}` took over {seconds:g} s")

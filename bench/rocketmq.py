@@ -8,18 +8,18 @@ import argparse
 import contextlib
 import fcntl
 import hashlib
-import json
 import os
 import random
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
+
+from classic import ROUTE, call, text
 
 VERSION = "5.5.0"
 SERVER = [f"org.apache.rocketmq:rocketmq-{part}:{VERSION}" for part in ("broker", "namesrv")]
@@ -82,17 +82,96 @@ def free_ports(count: int) -> range:
             return ports
 
 
-def call(address: str, code: int, fields: Mapping[str, object]) -> tuple[dict[str, Any], bytes]:
-    """The header and the body of the reply to one request of the classic protocol."""
-    host, _, port = address.rpartition(":")
-    texts = {key: _text(value) for key, value in fields.items()}
-    header = json.dumps({"code": code, "language": "OTHER", "extFields": texts}).encode()
-    with socket.create_connection((host, int(port)), START_SECONDS) as link:
-        link.sendall(struct.pack(">II", 4 + len(header), len(header)) + header)
-        with link.makefile("rb") as response:
-            length, header_length = struct.unpack(">II", response.read(8))
-            frame = response.read(length - 4)
-    return json.loads(frame[:header_length]), frame[header_length:]
+class Jvm:
+    """A nameserver or a broker. `directory` has its settings, its data and what it prints."""
+
+    def __init__(
+        self, name: str, directory: Path, arguments: list[str], settings: Mapping[str, object]
+    ) -> None:
+        self.address = f"{LOOPBACK}:{settings['listenPort']}"
+        self._name, self._directory, self._arguments = name, directory.resolve(), arguments
+        self._settings = {"bindAddress": LOOPBACK, **settings}
+        self._output = self._directory / f"{name}.out"
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @classmethod
+    def nameserver(cls, directory: Path, port: int, settings: Mapping[str, object]) -> Self:
+        arguments = [f"-Drocketmq.namesrv.addr={LOOPBACK}:{port}", "-Xmx512m"]
+        arguments += ["org.apache.rocketmq.namesrv.NamesrvStartup"]
+        return cls("nameserver", directory, arguments, {"listenPort": port, **settings})
+
+    @classmethod
+    def broker(
+        cls, directory: Path, port: int, nameserver: str, heap: str, settings: Mapping[str, object]
+    ) -> Self:
+        arguments = [f"-Drocketmq.namesrv.addr={nameserver}", f"-Xms{heap}", f"-Xmx{heap}"]
+        arguments += ["-XX:MaxDirectMemorySize=15g", "-XX:+AlwaysPreTouch"]
+        arguments += ["org.apache.rocketmq.broker.BrokerStartup"]
+        ours = {
+            "brokerClusterName": CLUSTER,
+            "brokerName": "broker-a",
+            "listenPort": port,
+            "storePathRootDir": directory.resolve() / "store",
+            # Left unset, the broker advertises an outside address and searches the internet for
+            # a nameserver.
+            "namesrvAddr": nameserver,
+            "brokerIP1": LOOPBACK,
+            "brokerIP2": LOOPBACK,
+            # A shared disk is often fuller than the defaults allow.
+            "diskMaxUsedSpaceRatio": 95,
+            "diskSpaceCleanForciblyRatio": 97,
+            "diskSpaceWarningLevelRatio": 98,
+        }
+        return cls("broker", directory, arguments, {**ours, **settings})
+
+    @property
+    def process(self) -> subprocess.Popen[bytes]:
+        assert self._process, f"the {self._name} was never started"
+        return self._process
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
+
+    def start(self) -> None:
+        self.launch()
+        self.wait_until_ready()
+
+    def launch(self) -> None:
+        (self._directory / "conf").mkdir(parents=True, exist_ok=True)
+        config = self._directory / f"{self._name}.conf"
+        config.write_text("".join(f"{key}={text(each)}\n" for key, each in self._settings.items()))
+        command = [
+            "java",
+            *JVM_FLAGS,
+            f"-Duser.home={self._directory}",
+            f"-Drocketmq.home.dir={self._directory}",
+            *("-cp", classpath(SERVER)),
+            *self._arguments,
+            *("-c", str(config)),
+        ]
+        with self._output.open("wb") as file:
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, cwd=self._directory
+            )
+
+    def wait_until_ready(self) -> None:
+        # A nameserver's controller starts after it, and says so too.
+        parts = 2 if self._settings.get("enableControllerInNamesrv") else 1
+        self.wait_until(lambda: self._output.read_bytes().count(b"boot success") >= parts)
+
+    def wait_until(self, is_ready: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not is_ready():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                output = self._output.read_text(errors="replace")[-4000:]
+                raise RuntimeError(f"RocketMQ's {self._name} did not start. It said:\n{output}")
+            time.sleep(0.05)
+
+    def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
 
 
 class RocketMQ:
@@ -109,44 +188,23 @@ class RocketMQ:
     def __init__(
         self, directory: Path | str, heap: str = "1g", settings: Mapping[str, object] | None = None
     ) -> None:
-        self._directory = Path(directory).resolve()
-        self._heap = heap
         # A broker also takes the port two below its own (VIP) and the one above (replication).
-        _, self._nameserver_port, broker_port, _ = free_ports(4)
-        self._settings = {
-            "brokerClusterName": CLUSTER,
-            "brokerName": "broker-a",
-            "listenPort": broker_port,
-            "storePathRootDir": self._directory / "store",
-            # Left unset, the broker advertises an outside address and searches the internet for
-            # a nameserver.
-            "namesrvAddr": f"{LOOPBACK}:{self._nameserver_port}",
-            "bindAddress": LOOPBACK,
-            "brokerIP1": LOOPBACK,
-            "brokerIP2": LOOPBACK,
-            # A shared disk is often fuller than the defaults allow.
-            "diskMaxUsedSpaceRatio": 95,
-            "diskSpaceCleanForciblyRatio": 97,
-            "diskSpaceWarningLevelRatio": 98,
-            **(settings or {}),
-        }
-        self.nameserver = f"{LOOPBACK}:{self._nameserver_port}"
-        self.broker = f"{LOOPBACK}:{self._settings['listenPort']}"
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        _, nameserver_port, broker_port, _ = free_ports(4)
+        settings = settings or {}
+        self._cluster = settings.get("brokerClusterName", CLUSTER)
+        self._nameserver = Jvm.nameserver(Path(directory), nameserver_port, {})
+        self.nameserver = self._nameserver.address
+        self._broker = Jvm.broker(Path(directory), broker_port, self.nameserver, heap, settings)
+        self.broker = self._broker.address
 
     @property
-    def pid(self) -> int:
+    def pids(self) -> list[int]:
         """The broker's process id."""
-        return self._processes["broker"].pid
+        return [self._broker.pid]
 
     def __enter__(self) -> Self:
-        (self._directory / "conf").mkdir(parents=True, exist_ok=True)
         try:
-            self._start(
-                "nameserver",
-                ["-Xmx256m", "org.apache.rocketmq.namesrv.NamesrvStartup"],
-                {"listenPort": self._nameserver_port, "bindAddress": LOOPBACK},
-            )
+            self._nameserver.start()
             self._start_broker()
         except BaseException:
             self.__exit__()
@@ -154,62 +212,26 @@ class RocketMQ:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in self._processes.values():
-            process.kill()
-            process.wait()
+        self._nameserver.kill()
+        self._broker.kill()
 
     def restart(self, stop: signal.Signals = signal.SIGTERM) -> None:
         """Stops the broker with a signal, and starts it again on the same data and ports."""
-        self._processes["broker"].send_signal(stop)
+        self._broker.process.send_signal(stop)
         self.wait()
         self._start_broker()
 
     def wait(self) -> int:
         """Blocks until the broker exits, and returns its status."""
-        return self._processes["broker"].wait()
+        return self._broker.process.wait()
 
     def _start_broker(self) -> None:
-        memory = [f"-Xms{self._heap}", f"-Xmx{self._heap}", "-XX:MaxDirectMemorySize=15g"]
-        main = "org.apache.rocketmq.broker.BrokerStartup"
-        self._start("broker", [*memory, "-XX:+AlwaysPreTouch", main], self._settings)
-        self._wait_until("broker", self._is_routed)
-
-    def _start(self, name: str, arguments: list[str], settings: Mapping[str, object]) -> None:
-        config = self._directory / f"{name}.conf"
-        config.write_text("".join(f"{key}={_text(value)}\n" for key, value in settings.items()))
-        command = [
-            "java",
-            *JVM_FLAGS,
-            f"-Duser.home={self._directory}",
-            f"-Drocketmq.home.dir={self._directory}",
-            f"-Drocketmq.namesrv.addr={self.nameserver}",
-            *("-cp", classpath(SERVER)),
-            *arguments,
-            *("-c", str(config)),
-        ]
-        output = self._directory / f"{name}.out"
-        with output.open("wb") as file:
-            self._processes[name] = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, cwd=self._directory
-            )
-        self._wait_until(name, lambda: b"boot success" in output.read_bytes())
-
-    def _wait_until(self, name: str, is_ready: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + START_SECONDS
-        while not is_ready():
-            if self._processes[name].poll() is not None or time.monotonic() > deadline:
-                output = (self._directory / f"{name}.out").read_text(errors="replace")
-                raise RuntimeError(f"RocketMQ's {name} did not start. It said:\n{output[-4000:]}")
-            time.sleep(0.05)
+        self._broker.start()
+        self._broker.wait_until(self._is_routed)
 
     def _is_routed(self) -> bool:
         """Asks the nameserver for the route of the topic that is named after the cluster."""
-        _, route = call(self.nameserver, 105, {"topic": self._settings["brokerClusterName"]})
-        return self.broker.encode() in route
-
-
-def _text(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+        return self.broker.encode() in call(self.nameserver, ROUTE, {"topic": self._cluster}).body
 
 
 def main() -> None:

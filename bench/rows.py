@@ -6,10 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import failover
 import machine
+from apogee_set import ApogeeSet
 from load import Load, Round
 from machine import GB, MB
-from servers import Apogee
+from replica_set import REPLICAS
+from servers import Apogee, BrokerSet, SetSettings
 
 BODY_BYTES = 1024
 PIPELINED = "send --connections 4 --in-flight 64"
@@ -20,6 +23,8 @@ TIMER_RATE = 1000
 BURST_ROUNDS = 3
 PENDING_BODY_BYTES = 100
 PENDING_DAYS = 7
+# It takes about half a minute to get over each.
+ROCKETMQ_FAILOVERS = 3
 # A warm-up has at most this many steps, and takes two thirds of them whatever it sees: a JVM
 # can stand still for a while and then improve again.
 WARM_STEPS = 9
@@ -38,6 +43,9 @@ class Plan:
     burst_timers: int
     burst_seconds: float
     pending_timers: int
+    failovers: int
+    steady_seconds: float
+    set_heap: str
 
 
 class Trial:
@@ -52,7 +60,7 @@ class Trial:
 
     def idle(self) -> None:
         time.sleep(1)
-        self._keep("idle", Round({"idle_mb": machine.anonymous_mb(self._server.pid)}))
+        self._keep("idle", Round({"idle_mb": self._load.anonymous_mb()}))
 
     def warm_sends(self) -> None:
         """For a JVM. What it sends becomes the backlog to pull."""
@@ -178,6 +186,46 @@ class Trial:
                 }
                 self._keep(f"restart {size}", Round(figures, first.report))
 
+    def replicated(self) -> None:
+        if not isinstance(self._server, ApogeeSet):
+            step = _duration(self._plan.warm_seconds / WARM_STEPS)
+            self._warm("warm replicated", f"{PIPELINED} {step}")
+        epoch = self._set().wait_until_whole().epoch
+        self._timed({"replicated": PIPELINED})
+        roles = self._set().roles()
+        # With a replica out of the set, the rate would be that of two.
+        if (roles.epoch, len(roles.in_sync)) != (epoch, REPLICAS):
+            del self._series["replicated"]
+            raise RuntimeError(f"The set did not stay whole under the load: {roles}")
+
+    def kill(self) -> None:
+        self._fail_over("kill", failover.kill)
+
+    def freeze(self) -> None:
+        self._fail_over("freeze", failover.freeze)
+
+    def handover(self) -> None:
+        self._fail_over("handover", failover.hand_over)
+
+    def steady(self) -> None:
+        """Full load, and no fault. Each new epoch is a failover that nothing called for."""
+        seconds, epoch = self._plan.steady_seconds, self._set().wait_until_whole().epoch
+        result = self._load.run(f"{PIPELINED} {_duration(seconds)}", seconds)
+        result.figures["failovers"] = self._set().wait_until_whole().epoch - epoch
+        result.figures["load_s"] = result.report["sent"]["seconds"]
+        self._keep("steady", result)
+
+    def _set(self) -> BrokerSet:
+        assert isinstance(self._server, BrokerSet)
+        return self._server
+
+    def _fail_over(self, name: str, fault: failover.Fault) -> None:
+        count = self._plan.failovers
+        if not isinstance(self._server, ApogeeSet):
+            count = min(count, ROCKETMQ_FAILOVERS)
+        for _ in range(count):
+            self._keep(name, failover.measure(self._load, self._set(), fault))
+
     @contextlib.contextmanager
     def _killed_under_load(self, server: Apogee, load: str) -> Iterator[None]:
         """The block runs once the load is under way, and its end is the kill."""
@@ -270,7 +318,25 @@ ROWS: dict[str, Callable[[Trial], None]] = {
     "pending": Trial.pending,
     "queues": Trial.queues,
     "restart": Trial.restart,
+    "replicated": Trial.replicated,
+    "handover": Trial.handover,
+    "freeze": Trial.freeze,
+    "kill": Trial.kill,
+    "steady": Trial.steady,
 }
-APOGEE_ONLY = {"pending", "queues", "restart"}
+STEADY_LOG_GB = 2
+# The rows that run on a set of three. Neighbours with the same settings can share a start.
+SET_ROWS = {
+    "replicated": SetSettings(rocketmq={"allAckInSyncStateSet": True}),
+    "handover": SetSettings(),
+    "freeze": SetSettings(),
+    "kill": SetSettings(),
+    "steady": SetSettings(apogee=("--max-log-size", f"{STEADY_LOG_GB}GB")),
+}
+GROUPS = {
+    "single-node": [row for row in ROWS if row not in SET_ROWS],
+    "replication": [row for row in SET_ROWS if row != "steady"],
+}
+APOGEE_ONLY = {"pending", "queues", "restart", "steady"}
 # Their targets are not ratios, and a second RocketMQ would add two minutes.
 NOT_WITH_SYNC_FLUSH = {"timers", "burst"}

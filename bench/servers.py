@@ -7,11 +7,15 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 import machine
-from rocketmq import RocketMQ, call
+from apogee_set import ApogeeSet
+from classic import call
+from rocketmq import RocketMQ
+from rocketmq_set import RocketMQSet
 
 APOGEE = "apogee"
 ROCKETMQ = "rocketmq"
@@ -33,6 +37,10 @@ class Apogee:
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    @property
+    def pids(self) -> list[int]:
+        return [self.pid]
 
     def __enter__(self) -> Self:
         self.start()
@@ -70,10 +78,10 @@ class Apogee:
         self.nameserver, self._broker = addresses["nameserver"][0], addresses["broker"][0]
 
     def pending_timers(self, topic: str) -> int:
-        reply, _ = call(self._broker, LIST_HELD, {"kind": "timer", "owner": topic, "maxNum": 1})
-        if reply["code"]:
+        reply = call(self._broker, LIST_HELD, {"kind": "timer", "owner": topic, "maxNum": 1})
+        if reply.code:
             raise RuntimeError(f"Apogee did not count the timers of `{topic}`: {reply}")
-        return int(reply["extFields"]["total"])
+        return int(reply.fields["total"])
 
     def kill(self) -> None:
         with self._process:
@@ -83,7 +91,16 @@ class Apogee:
         return f"It said:\n{self._log.read_text(errors='replace')[-4000:]}"
 
 
-Server = Apogee | RocketMQ
+BrokerSet = ApogeeSet | RocketMQSet
+Server = Apogee | RocketMQ | BrokerSet
+
+
+@dataclass(frozen=True)
+class SetSettings:
+    """What a set of three has beyond its defaults."""
+
+    apogee: tuple[str, ...] = ()
+    rocketmq: dict[str, object] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -104,3 +121,18 @@ def fresh(name: str, parent: Path, binary: Path, heap: str) -> Iterator[Server]:
         server = Apogee(binary, directory) if name == APOGEE else RocketMQ(directory, heap, flush)
         with server:
             yield server
+
+
+@contextlib.contextmanager
+def fresh_set(
+    name: str, parent: Path, binary: Path, heap: str, settings: SetSettings
+) -> Iterator[Server]:
+    """The same, as a set of three."""
+    with _scratch(parent / name) as directory:
+        brokers: BrokerSet = (
+            ApogeeSet(binary, directory, settings.apogee)
+            if name == APOGEE
+            else RocketMQSet(directory, heap, settings.rocketmq)
+        )
+        with brokers:
+            yield brokers

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
+from failover import IN_FLIGHT
 from load import Round
 from rocketmq import VERSION
 from rows import (
@@ -13,6 +14,7 @@ from rows import (
     NOT_WITH_SYNC_FLUSH,
     PENDING_BODY_BYTES,
     PENDING_DAYS,
+    SET_ROWS,
     TIMER_RATE,
     Plan,
     Series,
@@ -109,6 +111,16 @@ def _drain_cell(drain: Measure, timers: int) -> str:
     return "; ".join(parts) + drain.flaws()
 
 
+def _failover_cell(time: Measure) -> str:
+    if not time:
+        return ""
+    worst, lost = _number(max(time.values())), time.total("lost")
+    return (
+        f"median {_number(time.median())} ms, worst {worst} ms of {len(time.rounds)}; "
+        f"{f'{lost:,}' if lost else 'no'} acknowledged messages lost"
+    )
+
+
 def _others_cell(latest: Measure) -> str:
     parts = [latest.spread()] if latest else []
     if missing := latest.total("others_missing"):
@@ -147,6 +159,13 @@ class Table:
         yield from self._memory()
         yield from self._restarts()
         yield from self._pending()
+        yield self._failover(
+            "`kill -9` of the master, to the next acknowledged send", "kill", 3000, 300
+        )
+        yield self._failover("A frozen master, to the next acknowledged send", "freeze", 5000)
+        yield self._steady()
+        yield self._handover()
+        yield versus("Pipelined sends to three replicas, all acknowledging", "replicated", 3)
 
     def _versus(
         self, work: str, series: str, bound: float, figure: str = "per_second", peer: str = ROCKETMQ
@@ -279,6 +298,57 @@ class Table:
             )
             yield [work, str(start), "", "", "", "within 1 s, every time", met]
 
+    def _failover(self, work: str, series: str, worst_ms: float, median_ms: float = 0) -> Line:
+        times = [self._measure(server, series, "resumed_ms") for server in SERVERS]
+        target = f"within {worst_ms / 1e3:g} s every time"
+        if median_ms:
+            target = f"median within {median_ms:g} ms, worst within {worst_ms / 1e3:g} s"
+        ours, met = times[0], ""
+        if ours:
+            in_time = max(ours.values()) <= worst_ms and ours.median() <= (median_ms or worst_ms)
+            met = _verdict(in_time and not ours.total("lost"))
+        return [work, *map(_failover_cell, times), "", f"{target}, and none lost", met]
+
+    def _handover(self) -> Line:
+        pauses = [self._measure(server, "handover", "pause_ms") for server in SERVERS]
+        cells = [
+            f"{_failover_cell(each)}; {each.total('failed'):,} sends failed" if each else ""
+            for each in pauses
+        ]
+        ours, met = pauses[0], ""
+        if ours:
+            met = _verdict(max(ours.values()) <= 200 and not ours.lost() + ours.total("lost"))
+        work = "A planned handover: the longest pause between acknowledgements"
+        return [work, *cells, "", "within 200 ms every time, and no failed send", met]
+
+    def _steady(self) -> Line:
+        rate, cell, met = self._measure(APOGEE, "steady", "per_second"), "", ""
+        if rate:
+            failovers, seconds = rate.total("failovers"), sum(rate.values("load_s"))
+            cell = f"{failovers} in {seconds:.0f} s, at {rate}"
+            met = _verdict(not failovers)
+            if not failovers and seconds < 600:
+                met = "**unknown**: the load was shorter"
+        return ["False failovers under full load", cell, "", "", "", "none in 10 minutes", met]
+
+    def _set_notes(self) -> Iterator[str]:
+        measured = {name: series.keys() & SET_ROWS for name, series in self._results.items()}
+        if any(measured.values()):
+            yield (
+                "A set's three brokers, its nameservers and the load share the cores and one disk. "
+                "Its CPU is that of all three brokers, and its memory that of the largest."
+            )
+        if measured.get(ROCKETMQ):
+            yield (
+                "RocketMQ's set is in controller mode, with one controller inside its nameserver "
+                f"and a heap of {self._plan.set_heap} for each broker. It fails over on default "
+                "settings, which acknowledge before copying. Its sends to three replicas have "
+                "`allAckInSyncStateSet=true`, and its default `ASYNC_FLUSH`: no fsync before the "
+                "acknowledgement."
+            )
+        if any(rows & {"kill", "freeze", "handover"} for rows in measured.values()):
+            yield f"A master is changed under {IN_FLIGHT} sends in flight, on one connection."
+
     def _notes(self) -> Iterator[str]:
         plan = self._plan
         yield (
@@ -288,7 +358,7 @@ class Table:
         )
         yield "A ratio is Apogee over RocketMQ's default, unless its target says otherwise."
         if self._results.keys() - {APOGEE}:
-            yield "RocketMQ's figures are its broker's alone, with the whole heap touched at start."
+            yield "RocketMQ's figures are its brokers' alone, with the whole heap touched at start."
         if (
             ROCKETMQ_SYNC in self._results
             and NOT_WITH_SYNC_FLUSH & self._results.get(ROCKETMQ, {}).keys()
@@ -316,6 +386,7 @@ class Table:
                 f"{PENDING_DAYS} days. Each kill comes while more are loading: after the restarts, "
                 f"the broker counted {min(held):,} to {max(held):,}."
             )
+        yield from self._set_notes()
         for server, series in self._results.items():
             for name, rounds in series.items():
                 if rounds[-1].figures.get("still_improving"):
