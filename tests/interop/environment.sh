@@ -1,5 +1,8 @@
-# Sourced by `run` and `lint`: enters this folder and its virtual environment, made if need be.
+# Sourced by the scripts here: enters this folder and its virtual environment, made if need be.
 
+if [[ -n ${APOGEE_BIN:-} ]]; then
+  APOGEE_BIN=$(realpath -e "$APOGEE_BIN")
+fi
 cd "$(dirname "${BASH_SOURCE[0]}")" || exit
 
 for tool in python3 java javac mvn go; do

@@ -92,6 +92,7 @@ class Client(Process):
 
         It filters by `tags` or `sql`, and may have `max_retries`, a `namespace` and `tracing`. Its
         handler takes `work_ms`, and fails on each body in `failures` as many times as that says.
+        Java's push consumer also takes `defaults` and `settings`, as its producer does.
         """
         member = unique("member")
         options = {"tags": "*", "max_retries": -1, "work_ms": 0, "failures": {}} | options
@@ -99,7 +100,11 @@ class Client(Process):
         return Consumer(self, topic, group, member)
 
     def producer(self, group: str, **options: object) -> "Producer":
-        """Starts one with connections of its own. It may have a `namespace` and `tracing`."""
+        """Starts one with connections of its own. It may have a `namespace` and `tracing`.
+
+        Java's drops the driver's timeouts if `defaults`, and calls a setter for each of its
+        `settings`. Go's takes `no_retries`.
+        """
         producer = Producer(self, unique("producer"))
         self.call("start_producer", producer=producer.name, group=group, **options)
         return producer
@@ -177,6 +182,10 @@ class Consumer:
 
     def received(self) -> list[Delivery]:
         return [*map(Delivery.parse, self.client.call("received", member=self.member))]
+
+    def take(self) -> list[Delivery]:
+        """What it has received, which it then forgets."""
+        return [*map(Delivery.parse, self.client.call("take", member=self.member))]
 
     def expect(self, messages: Sequence[Message], seconds: float = PROMPTLY) -> None:
         """Waits until these are all that it has received, in any order."""

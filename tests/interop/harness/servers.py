@@ -2,12 +2,12 @@
 
 import contextlib
 import json
-import os
 import signal
 import subprocess
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+from apogee_set import ApogeeSet, environment
 from harness import builds
 from harness.process import ANSWER_SECONDS, Process
 from rocketmq import RocketMQ
@@ -39,18 +39,24 @@ class Server(Protocol):
 def apogee(command: str, directory: Path, *arguments: str) -> Process:
     """Runs `serve`, `nameserver` or `broker`, whose one answer is where it listens."""
     options = ["--data-dir", str(directory / "data"), "--json", *arguments]
-    return Process([builds.apogee(), command, *options], directory, _environment())
+    return Process([builds.apogee(), command, *options], directory, environment())
 
 
 def cli(nameserver: str, *arguments: str) -> Any:
     """Runs a client command that must succeed, and returns its one line of JSON."""
     command = [str(builds.apogee()), *arguments, "--nameserver", nameserver, "--json"]
-    return json.loads(subprocess.check_output(command, env=_environment(), timeout=ANSWER_SECONDS))
+    return json.loads(subprocess.check_output(command, env=environment(), timeout=ANSWER_SECONDS))
 
 
-def _environment() -> dict[str, str]:
-    settings = ("APOGEE_", "NAMESRV_ADDR")
-    return {key: value for key, value in os.environ.items() if not key.startswith(settings)}
+def replicated(directory: Path, *settings: str) -> ApogeeSet:
+    """Three nameservers and a set of three, which start with a `with` block."""
+    return ApogeeSet(builds.apogee(), directory, ["-c", str(_quick_config(directory)), *settings])
+
+
+def _quick_config(directory: Path) -> Path:
+    config = directory / "broker.conf"
+    config.write_text("".join(f"{key}={value}\n" for key, value in QUICK.items()))
+    return config
 
 
 class Apogee:
@@ -58,8 +64,7 @@ class Apogee:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._config = directory / "broker.conf"
-        self._config.write_text("".join(f"{key}={value}\n" for key, value in QUICK.items()))
+        self._config = _quick_config(directory)
         self._running = contextlib.ExitStack()
         self.nameserver = self.broker = ANY_PORT
 

@@ -157,6 +157,15 @@ func received(r request) (any, error) {
 	return append([]object{}, s.inbox...), nil
 }
 
+func take(r request) (any, error) {
+	s := subscriptions[r.Member]
+	s.lock.Lock()
+	defer s.lock.Unlock()
+	taken := append([]object{}, s.inbox...)
+	s.inbox = nil
+	return taken, nil
+}
+
 func unsubscribe(r request) (any, error) {
 	defer delete(subscriptions, r.Member)
 	return nil, subscriptions[r.Member].stop()

@@ -8,6 +8,7 @@ import (
 	"io"
 	"log"
 	"os"
+	"strings"
 
 	"github.com/apache/rocketmq-client-go/v2/primitive"
 )
@@ -32,6 +33,7 @@ type request struct {
 	Failures                               map[string]int
 	DelayLevel                             int   `json:"delay_level"`
 	MaxRetries                             int32 `json:"max_retries"`
+	NoRetries                              bool  `json:"no_retries"`
 	WorkMillis                             int64 `json:"work_ms"`
 }
 
@@ -51,6 +53,7 @@ var operations = map[string]func(request) (any, error){
 	"checks":           checks,
 	"subscribe":        subscribe,
 	"received":         received,
+	"take":             take,
 	"unsubscribe":      unsubscribe,
 	"pull":             pull,
 	"put_topic":        putTopic,
@@ -59,7 +62,7 @@ var operations = map[string]func(request) (any, error){
 }
 
 func resolver() primitive.NsResolver {
-	return primitive.NewPassthroughResolver([]string{nameserver})
+	return primitive.NewPassthroughResolver(strings.Split(nameserver, ";"))
 }
 
 func traceConfig() *primitive.TraceConfig {

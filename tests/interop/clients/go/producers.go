@@ -57,6 +57,9 @@ func startProducer(r request) (_ any, err error) {
 		return nil, err
 	}
 	options := producerOptions(r.Group+"-plain", r.Producer, namespace)
+	if r.NoRetries {
+		options = append(options, producer.WithRetry(0))
+	}
 	if r.Tracing {
 		options = append(options, producer.WithTrace(traceConfig()))
 	}

@@ -75,6 +75,7 @@ func receipt(result *primitive.SendResult) (any, error) {
 		return nil, errors.New(result.String())
 	}
 	return object{
+		"queue":     result.MessageQueue.QueueId,
 		"offset":    result.QueueOffset,
 		"unique_id": result.MsgID,
 		"offset_id": result.OffsetMsgID,

@@ -1,13 +1,18 @@
 package interop;
 
 import com.alibaba.fastjson.JSONObject;
+import java.util.ArrayList;
 import java.util.List;
-import java.util.concurrent.CopyOnWriteArrayList;
+import java.util.Map;
+import java.util.concurrent.BlockingQueue;
+import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.LinkedBlockingQueue;
 import org.apache.rocketmq.common.message.MessageExt;
 
 /** A consumer's handler, which notes each delivery, and is as slow and faulty as it was told. */
 final class Inbox {
-    private final List<JSONObject> received = new CopyOnWriteArrayList<>();
+    private final BlockingQueue<JSONObject> received = new LinkedBlockingQueue<>();
+    private final Map<String, Integer> attempts = new ConcurrentHashMap<>();
     private final JSONObject failures;
     private final long workMillis;
 
@@ -35,11 +40,17 @@ final class Inbox {
             return false;
         }
         String body = delivery.getString("body");
-        long attempts = received.stream().filter(each -> body.equals(each.get("body"))).count();
-        return attempts > failures.getIntValue(body);
+        return !failures.containsKey(body)
+            || attempts.merge(body, 1, Integer::sum) > failures.getIntValue(body);
     }
 
     List<JSONObject> received() {
         return List.copyOf(received);
+    }
+
+    List<JSONObject> take() {
+        var taken = new ArrayList<JSONObject>();
+        received.drainTo(taken);
+        return taken;
     }
 }

@@ -19,6 +19,7 @@ final class Reports {
             throw new IllegalStateException(result.toString());
         }
         return new JSONObject()
+            .fluentPut("queue", result.getMessageQueue().getQueueId())
             .fluentPut("offset", result.getQueueOffset())
             .fluentPut("unique_id", result.getMsgId())
             .fluentPut("offset_id", result.getOffsetMsgId());

@@ -31,6 +31,7 @@ final class Subscriptions {
         });
         driver.query("received",
             request -> members.get(request.getString("member")).inbox().received());
+        driver.query("take", request -> members.get(request.getString("member")).inbox().take());
         driver.command("unsubscribe",
             request -> members.remove(request.getString("member")).consumer().close());
     }

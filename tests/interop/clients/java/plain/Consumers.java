@@ -48,13 +48,14 @@ final class Consumers {
         driver.query("pull", request -> pull(puller, request));
     }
 
-    private static DefaultMQPushConsumer push(JSONObject request) throws MQClientException {
+    private static DefaultMQPushConsumer push(JSONObject request) throws Exception {
         var consumer = new DefaultMQPushConsumer(
             request.getString("group"), request.getBooleanValue("tracing"), null);
         consumer.setNamesrvAddr(Driver.NAMESERVER);
         consumer.setNamespace(request.getString("namespace"));
         consumer.setInstanceName(request.getString("member"));
-        consumer.setHeartbeatBrokerInterval(Driver.HEARTBEAT_MILLIS);
+        Settings.apply(consumer, request,
+            () -> consumer.setHeartbeatBrokerInterval(Driver.HEARTBEAT_MILLIS));
         consumer.setMaxReconsumeTimes(request.getIntValue("max_retries"));
         consumer.subscribe(request.getString("topic"), selector(request));
         return consumer;
@@ -67,7 +68,7 @@ final class Consumers {
     }
 
     private static DefaultMQPushConsumer concurrent(
-            JSONObject request, Predicate<List<MessageExt>> handler) throws MQClientException {
+            JSONObject request, Predicate<List<MessageExt>> handler) throws Exception {
         DefaultMQPushConsumer consumer = push(request);
         consumer.registerMessageListener((MessageListenerConcurrently) (messages, context) ->
             handler.test(messages)
@@ -84,7 +85,7 @@ final class Consumers {
         return start(consumer);
     }
 
-    private static AutoCloseable orderly(JSONObject request, Inbox inbox) throws MQClientException {
+    private static AutoCloseable orderly(JSONObject request, Inbox inbox) throws Exception {
         DefaultMQPushConsumer consumer = push(request);
         consumer.registerMessageListener((MessageListenerOrderly) (messages, context) ->
             inbox.handle(messages)

@@ -5,7 +5,6 @@ import static java.nio.charset.StandardCharsets.UTF_8;
 import com.alibaba.fastjson.JSONObject;
 import java.beans.Expression;
 import java.util.List;
-import org.apache.rocketmq.client.exception.MQClientException;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.apache.rocketmq.client.producer.SendResult;
 import org.apache.rocketmq.client.producer.TransactionMQProducer;
@@ -41,25 +40,27 @@ final class Sends {
 
         // Called by name, because only version 5 has them.
         driver.query("send_recallable", request -> {
-            SendResult result = shared.send(message(request));
+            SendResult result = producers.of(request).send(message(request));
             return Reports.receipt(result).fluentPut("handle", call(result, "getRecallHandle"));
         });
-        driver.query("recall", request ->
-            call(shared, "recallMessage", request.get("topic"), request.get("handle")));
+        driver.query("recall", request -> call(
+            producers.of(request), "recallMessage", request.get("topic"), request.get("handle")));
         return shared;
     }
 
     @SuppressWarnings("deprecation") // Version 5 would have namespaces that no broker heeds.
     private static Producers.Running<DefaultMQProducer> start(JSONObject request, Checker checker)
-            throws MQClientException {
+            throws Exception {
         var producer = new TransactionMQProducer(
             request.getString("namespace"), request.getString("group"), null,
             request.getBooleanValue("tracing"), null);
         producer.setNamesrvAddr(Driver.NAMESERVER);
-        producer.setHeartbeatBrokerInterval(Driver.HEARTBEAT_MILLIS);
-        producer.setSendMsgTimeout(Driver.TIMEOUT_MILLIS);
-        producer.setMqClientApiTimeout(Driver.TIMEOUT_MILLIS);
-        producer.setMaxMessageSize(Driver.MAX_MESSAGE_BYTES);
+        Settings.apply(producer, request, () -> {
+            producer.setHeartbeatBrokerInterval(Driver.HEARTBEAT_MILLIS);
+            producer.setSendMsgTimeout(Driver.TIMEOUT_MILLIS);
+            producer.setMqClientApiTimeout(Driver.TIMEOUT_MILLIS);
+            producer.setMaxMessageSize(Driver.MAX_MESSAGE_BYTES);
+        });
         producer.setTransactionListener(new Transactions(checker));
         producer.start();
         return new Producers.Running<>(producer, producer::shutdown);
