@@ -22,6 +22,8 @@ REPEAT_AFTER_TRANSACTIONS = 20
 FAILURE_PAUSE_SECONDS = 0.02
 # A Java client that finds the new master soon, and repeats no send.
 NIMBLE = {"pollNameServerInterval": 200, "heartbeatBrokerInterval": 1_000}
+# A cold JVM on a busy machine can miss the default of three seconds.
+PATIENT = {"mqClientApiTimeout": 10_000}
 NO_RETRIES = {"retryTimesWhenSendFailed": 0, "sendMsgTimeout": 5_000}
 
 
@@ -210,7 +212,7 @@ class Java(Official):
         for kind in (Kind.COMMIT, Kind.ROLLBACK):
             self._transactors[kind] = client.producer(kind, settings=NIMBLE | NO_RETRIES)
             self._transactors[kind].answer_checks(kind)
-        self._consumer = client.subscribe(topic, client.name, settings=NIMBLE)
+        self._consumer = client.subscribe(topic, client.name, settings=NIMBLE | PATIENT)
 
     def collect(self) -> None:
         """Moves what the consumer has received into the history. Not while turns are taken."""

@@ -139,7 +139,9 @@ class Direct:
         ours = {"topic": self._topic, "bname": SET, "producerGroup": GROUP, "consumerGroup": GROUP}
         try:
             if address not in self._links:
-                self._links[address] = Link(address, self._seconds)
+                # Past any proxy, which cuts off no client and is slow to accept one.
+                listeners = {node.address: node.listen for node in self._brokers.nodes}
+                self._links[address] = Link(listeners.get(address, address), self._seconds)
             reply = self._links[address].call(code, {**ours, **fields}, body)
             if reply.code == UNAVAILABLE:
                 raise ConnectionError(reply.remark)
