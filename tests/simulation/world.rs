@@ -131,7 +131,9 @@ impl World {
                 self.note(format_args!("host{host} has lost power"));
                 self.cut_power(host);
             } else if let Some(exit) = exit {
-                exit.unwrap_or_else(|error| panic!("host{host} has failed: {error}"));
+                // On a full disk a broker that is told to stop cannot close its log.
+                let failure = exit.err().filter(|error| !error.contains("no storage space"));
+                assert_eq!(failure, None, "host{host} has failed");
                 self.nodes[host].kill();
             }
         }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use apogee_broker::{Replica, Standing, Term};
 use apogee_common::remoting::{Command, Header, IDLE_LIMIT, request};
+use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -115,6 +116,8 @@ pub(super) async fn serve(
         }
         _ => {}
     }
+    // If this process is killed, the client gets a reset. After a plain close Java waits out its pulls' 30 seconds.
+    let _ = set_socket_linger(&stream, Some(Duration::ZERO));
     let mut standing = replica.standing();
     loop {
         let term = current_term(&standing.borrow_and_update()).cloned();
@@ -129,6 +132,7 @@ pub(super) async fn serve(
             Err(_) => return,
         }
     }
+    let _ = set_socket_linger(&stream, None);
     let _ = timeout(DRAIN_LIMIT, line.outbox.flush(&mut stream)).await;
     drop(line);
     let _ = stream.shutdown().await;
