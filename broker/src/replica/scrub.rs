@@ -39,11 +39,12 @@ impl Replica {
             sleep(std::mem::replace(&mut pause, POLL_INTERVAL)).await;
             let Some(broker) = self.broker() else { continue };
             let (store, segments) = (&broker.store, broker.store.committed_segments());
+            // As on a slave that has copied a trim, and has yet to hear of any commit since.
+            if segments.is_empty() {
+                continue;
+            }
             let segment_at = |position| segments.iter().find(|segment| segment.end > position);
-            broker
-                .unmended
-                .lock()
-                .take_if(|damage| segments.first().is_some_and(|first| damage.position < first.start));
+            broker.unmended.lock().take_if(|damage| damage.position < segments[0].start);
             if failed_at.is_none_or(|at| at.elapsed() >= RETRY_AFTER) {
                 let known = broker
                     .unmended
@@ -61,8 +62,8 @@ impl Replica {
                 .setup
                 .replication
                 .scrub_interval
-                .mul_f64(1.0 / (bytes.div_ceil(STEP_BYTES).max(segments.len() as u64).max(1) as f64));
-            if stepped_at.elapsed() < pace || segments.is_empty() {
+                .mul_f64(1.0 / (bytes.div_ceil(STEP_BYTES).max(segments.len() as u64) as f64));
+            if stepped_at.elapsed() < pace {
                 pause = pause.min(pace.saturating_sub(stepped_at.elapsed()));
                 continue;
             }
