@@ -18,7 +18,7 @@ use crate::producers::Producers;
 use crate::replica::Links;
 use crate::schedule::Agenda;
 use crate::traffic::Traffic;
-use crate::transactions::Lanes;
+use crate::transactions::OutcomeLocks;
 use crate::{Catalog, Config, Error, Verdict};
 
 /// The same unreadable bytes are met by every retry, and would flood the log.
@@ -49,7 +49,7 @@ pub struct Broker {
     pub(crate) desks: Desks,
     pub(crate) renewals: Renewals,
     pub(crate) agenda: Agenda,
-    pub(crate) outcome_lanes: Lanes,
+    pub(crate) outcome_locks: OutcomeLocks,
     pub(crate) watch: tokio::sync::Mutex<Watch>,
     pub(crate) inflating: Semaphore,
     /// For Kafka replies that are read before they are asked for.
@@ -79,7 +79,7 @@ impl Broker {
             desks: Desks::default(),
             renewals: Renewals::default(),
             agenda: Agenda::default(),
-            outcome_lanes: Lanes::default(),
+            outcome_locks: OutcomeLocks::default(),
             watch: tokio::sync::Mutex::default(),
             inflating: Semaphore::new(MAX_INFLATING),
             reading_ahead: Semaphore::new(MAX_AHEAD).into(),

@@ -9,7 +9,7 @@ use apogee_common::{LogPosition, Timestamp, properties};
 use apogee_store::{Held, Outcome, Purpose, Rank, ShelfRead, Store};
 
 use crate::copy::{content, number, property, rewrite};
-use crate::held::{Reading, Standing};
+use crate::held::{StoreResult, Whereabouts};
 use crate::producers::ProducerGroup;
 use crate::pull::serve;
 use crate::transactions::is_undecided;
@@ -23,7 +23,7 @@ const MAX_BYTES: usize = 1 << 20;
 const MAX_PAGES: usize = 64;
 
 /// The twin that stands for `held`, which then needs no check: one that is committed, or a later one.
-fn superseding(store: &Store<Catalog>, held: &Held) -> Reading<Option<LogPosition>> {
+fn superseding(store: &Store<Catalog>, held: &Held) -> StoreResult<Option<LogPosition>> {
     let stands_for_it = |twin: &Twin| {
         twin.has_had(Outcome::Committed)
             || twin.first > held.hold.rank.first && twin.live().is_some_and(is_undecided)
@@ -44,8 +44,8 @@ impl Broker {
 
     /// Has a pending or parked transaction checked at once, and as often as a new one.
     pub(crate) async fn recheck(&self, first: LogPosition, now: Timestamp) -> Result<(), Error> {
-        self.decide_on_held(first, |turn, standing| match standing {
-            Standing::Live(held) if is_undecided(&held) => {
+        self.decide_on_held(first, |turn, whereabouts| match whereabouts {
+            Whereabouts::Live(held) if is_undecided(&held) => {
                 turn.admit_messages()?;
                 let uncounted = rewrite(content(&held.payload), &[(properties::CHECKS, b"")])?;
                 let hold = held.hold.moved(Purpose::Pending, now);
@@ -85,7 +85,7 @@ impl Session {
                 }
             }
             let due = due.into_iter();
-            due.map(|held| Ok((superseding(store, &held)?, held))).collect::<Reading<Vec<_>>>()
+            due.map(|held| Ok((superseding(store, &held)?, held))).collect::<StoreResult<Vec<_>>>()
         });
         let (due, mut records) = (reading.await?, Vec::new());
         let mut turn = broker.store.sequencer();

@@ -8,7 +8,7 @@ use apogee_store::{Held, Outcome, PayloadBuf, Placed, Purpose, Rank, Shelf, Shel
 
 use crate::broker::Turn;
 use crate::copy::{content, rewrite};
-use crate::held::{Standing, count_held};
+use crate::held::{Whereabouts, count_held};
 use crate::retries::group_topic;
 use crate::{Broker, Error, Limit};
 
@@ -63,8 +63,8 @@ impl Broker {
 
     /// Gives a dead letter to its group alone, with all its attempts before it.
     pub(crate) async fn redrive(&self, first: LogPosition, now: Timestamp) -> Result<(), Error> {
-        let redriving = self.decide_on_held(first, |turn, standing| match standing {
-            Standing::Live(held) if held.hold.shelf.purpose() == Some(Purpose::DeadLetter) => {
+        let redriving = self.decide_on_held(first, |turn, whereabouts| match whereabouts {
+            Whereabouts::Live(held) if held.hold.shelf.purpose() == Some(Purpose::DeadLetter) => {
                 turn.admit_messages()?;
                 let (dead, revision) = (content(&held.payload), turn.state().revision);
                 let name = names::retry_topic(&dead.topic[names::DEAD_LETTER_PREFIX.len()..]);
@@ -75,7 +75,7 @@ impl Broker {
                 turn.settle(&held, Outcome::Redriven, Some(copy.position), now);
                 Ok(turn.state().revision != revision)
             }
-            Standing::Settled(fate, _) if fate.outcome == Outcome::Redriven => Ok(false),
+            Whereabouts::Settled(fate, _) if fate.outcome == Outcome::Redriven => Ok(false),
             other => Err(other.refusal(first)),
         });
         if redriving.await? {

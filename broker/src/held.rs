@@ -15,9 +15,9 @@ use crate::{Broker, Catalog, Error};
 
 const MAX_WITH_ONE_KEY: usize = 1_000_000;
 
-pub(crate) type Reading<T> = Result<T, apogee_store::Error>;
+pub(crate) type StoreResult<T> = Result<T, apogee_store::Error>;
 
-pub(crate) enum Standing {
+pub(crate) enum Whereabouts {
     /// Its one record that is unsettled.
     Live(Held),
     /// How it ended, and one of its records, if any is retained.
@@ -26,9 +26,9 @@ pub(crate) enum Standing {
     Unknown,
 }
 
-impl Standing {
-    pub fn read(store: &Store<Catalog>, first: LogPosition) -> Reading<Self> {
-        let held_at = |position: Option<LogPosition>| -> Reading<_> {
+impl Whereabouts {
+    pub fn read(store: &Store<Catalog>, first: LogPosition) -> StoreResult<Self> {
+        let held_at = |position: Option<LogPosition>| -> StoreResult<_> {
             let Some(position) = position else { return Ok(None) };
             let held = store.message_at(position, Reach::Disk, |message| message.to_held())?;
             Ok(held.flatten().filter(|held| held.hold.rank.first == first))
@@ -105,7 +105,11 @@ pub(crate) fn count_held(turn: &Turn<'_>, purpose: Purpose, topic: &str) -> u64 
     turn.stock(Shelf::of_topic(purpose, topic.id)).map_or(0, |stock| stock.count)
 }
 
-pub(crate) fn first_in(store: &Store<Catalog>, shelf: Shelf, ranks: Range<Rank>) -> Reading<Option<Held>> {
+pub(crate) fn first_in(
+    store: &Store<Catalog>,
+    shelf: Shelf,
+    ranks: Range<Rank>,
+) -> StoreResult<Option<Held>> {
     Ok(store.read_shelf(&ShelfRead { shelf, ranks, max_messages: 1, max_bytes: 0 })?.messages.pop())
 }
 
@@ -114,7 +118,7 @@ impl Broker {
     /// the commit point from before they were read.
     pub(crate) async fn decide_from<F: Send + 'static, T>(
         &self,
-        look: impl FnOnce(&Store<Catalog>) -> Reading<F> + Clone + Send + 'static,
+        look: impl FnOnce(&Store<Catalog>) -> StoreResult<F> + Clone + Send + 'static,
         mut decide: impl FnMut(&mut Turn<'_>, F, LogPosition) -> Result<Option<T>, Error>,
     ) -> Result<T, Error> {
         loop {
@@ -129,12 +133,12 @@ impl Broker {
     pub(crate) async fn decide_on_held<T>(
         &self,
         first: LogPosition,
-        mut decide: impl FnMut(&mut Turn<'_>, Standing) -> Result<T, Error>,
+        mut decide: impl FnMut(&mut Turn<'_>, Whereabouts) -> Result<T, Error>,
     ) -> Result<T, Error> {
         self.decide_from(
-            move |store| Standing::read(store, first),
-            |turn, standing, seen| {
-                standing.is_current(turn, first, seen).then(|| decide(turn, standing)).transpose()
+            move |store| Whereabouts::read(store, first),
+            |turn, whereabouts, seen| {
+                whereabouts.is_current(turn, first, seen).then(|| decide(turn, whereabouts)).transpose()
             },
         )
         .await
@@ -148,13 +152,13 @@ impl Broker {
         outcome: Outcome,
         now: Timestamp,
     ) -> Result<bool, Error> {
-        self.decide_on_held(first, |turn, standing| match standing {
-            Standing::Live(held) if held.hold.shelf.purpose() == Some(purpose) => {
+        self.decide_on_held(first, |turn, whereabouts| match whereabouts {
+            Whereabouts::Live(held) if held.hold.shelf.purpose() == Some(purpose) => {
                 turn.admit_change()?;
                 turn.settle(&held, outcome, None, now);
                 Ok(true)
             }
-            Standing::Settled(fate, _) if fate.outcome == outcome => Ok(false),
+            Whereabouts::Settled(fate, _) if fate.outcome == outcome => Ok(false),
             other => Err(other.refusal(first)),
         })
         .await

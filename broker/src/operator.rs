@@ -9,7 +9,7 @@ use apogee_store::{Held, Hold, Outcome, Purpose, Rank, Shelf, ShelfRead};
 
 use crate::broker::Turn;
 use crate::copy::{content, rewrite};
-use crate::held::Standing;
+use crate::held::Whereabouts;
 use crate::producers::ProducerGroup;
 use crate::pull::serve;
 use crate::query::has_key;
@@ -158,7 +158,9 @@ impl Broker {
                 return Ok((messages, true));
             }
             *from = rank.successor();
-            if let Standing::Live(held) = self.decide_on_held(rank.first, |_, standing| Ok(standing)).await? {
+            if let Whereabouts::Live(held) =
+                self.decide_on_held(rank.first, |_, whereabouts| Ok(whereabouts)).await?
+            {
                 bytes += held.payload.len();
                 messages.push(held);
             }

@@ -9,7 +9,7 @@ use apogee_store::{Held, Hold, Message, Purpose, Reach, Search, Store};
 
 use crate::broker::Turn;
 use crate::copy::{content, property};
-use crate::held::{Reading, Standing};
+use crate::held::{StoreResult, Whereabouts};
 use crate::pull::serve;
 use crate::{Broker, Catalog, Error, May, Pass};
 
@@ -102,7 +102,7 @@ pub(crate) fn read_position(
     store: &Store<Catalog>,
     position: LogPosition,
     store_host: SocketAddr,
-) -> Reading<Option<Found>> {
+) -> StoreResult<Option<Found>> {
     let found = |message: Message<'_>| {
         let mut record = Vec::new();
         serve(message, store_host, &mut record);
@@ -111,7 +111,7 @@ pub(crate) fn read_position(
     };
     match store.message_at(position, Reach::Disk, |message| message.held.is_none().then(|| found(message)))? {
         Some(Some(plain)) => Ok(Some(plain)),
-        _ => Ok(Standing::read(store, position)?.record().map(|held| found(held.as_message()))),
+        _ => Ok(Whereabouts::read(store, position)?.record().map(|held| found(held.as_message()))),
     }
 }
 

@@ -14,7 +14,7 @@ use apogee_store::{Fate, Held, Hold, Message, Outcome, Purpose, Reach, Store};
 
 use crate::broker::Turn;
 use crate::copy::{content, property, rewrite};
-use crate::held::{Reading, Standing};
+use crate::held::{StoreResult, Whereabouts};
 use crate::operator::state_of;
 use crate::pop::{Lease, next_of};
 use crate::query::SEARCH_LIMIT;
@@ -54,7 +54,7 @@ impl Stage {
         }
     }
 
-    fn read(store: &Store<Catalog>, first: LogPosition) -> Reading<Option<Self>> {
+    fn read(store: &Store<Catalog>, first: LogPosition) -> StoreResult<Option<Self>> {
         let original = store.message_at(first, Reach::Disk, |message| {
             message.to_held().as_ref().map(Held::as_message).map_or_else(
                 || Some(Self::new(message)),
@@ -63,9 +63,9 @@ impl Stage {
         })?;
         let mut copy = original.flatten();
         if copy.as_ref().is_none_or(|copy| copy.hold.is_some()) {
-            let standing = Standing::read(store, first)?;
-            copy = copy.or(standing.record().map(|held| Self::new(held.as_message())));
-            if let (Some(copy), Standing::Live(held)) = (&mut copy, standing) {
+            let whereabouts = Whereabouts::read(store, first)?;
+            copy = copy.or(whereabouts.record().map(|held| Self::new(held.as_message())));
+            if let (Some(copy), Whereabouts::Live(held)) = (&mut copy, whereabouts) {
                 copy.live = Some(held.hold);
             }
         }
@@ -124,7 +124,7 @@ struct Life {
 }
 
 impl Life {
-    fn read(store: &Store<Catalog>, pass: &Pass, position: LogPosition) -> Reading<Option<Self>> {
+    fn read(store: &Store<Catalog>, pass: &Pass, position: LogPosition) -> StoreResult<Option<Self>> {
         let Some(asked) = Stage::read(store, position)? else { return Ok(None) };
         let (mut unread, mut is_cut_short) = (BTreeSet::from([position]), false);
         let own_topic = |copy: &Stage| {

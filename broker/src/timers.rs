@@ -10,7 +10,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::broker::Turn;
 use crate::copy::{content, property, rewrite};
-use crate::held::Standing;
+use crate::held::Whereabouts;
 use crate::twins::{Twin, are_current, read_twins};
 use crate::{Broker, Error, Limit};
 
@@ -126,9 +126,9 @@ impl Broker {
         let foreign = || Error::CannotRecall("the handle is not from this broker".into());
         let first = handle.position.filter(|_| handle.broker == self.config.name).ok_or_else(foreign)?;
         let look = move |store: &_| {
-            let standing = Standing::read(store, first)?;
-            let twins = standing.record().map(|held| read_twins(store, held)).transpose()?;
-            Ok((standing, twins.unwrap_or_default()))
+            let whereabouts = Whereabouts::read(store, first)?;
+            let twins = whereabouts.record().map(|held| read_twins(store, held)).transpose()?;
+            Ok((whereabouts, twins.unwrap_or_default()))
         };
         let is_named = |held: &Held| {
             held.hold.shelf.purpose() == Some(Purpose::Timer)
@@ -136,21 +136,21 @@ impl Broker {
                 && String::from_utf8_lossy(property(&held.payload, properties::UNIQUE_ID)) == handle.unique_id
         };
         let too_late = |reason| Err(Error::CannotRecall(format!("too late: {reason}")));
-        self.decide_from(look, |turn, (standing, twins), seen| {
-            if !standing.is_current(turn, first, seen) || !are_current(&twins, turn, seen) {
+        self.decide_from(look, |turn, (whereabouts, twins), seen| {
+            if !whereabouts.is_current(turn, first, seen) || !are_current(&twins, turn, seen) {
                 return Ok(None);
             }
-            let waiting = match &standing {
+            let waiting = match &whereabouts {
                 named if named.record().is_some_and(|held| !is_named(held)) => return Err(foreign()),
-                Standing::Live(held) => turn.admit_change().map(|()| held)?,
-                Standing::Settled(fate, _) if fate.outcome != Outcome::Recalled => {
+                Whereabouts::Live(held) => turn.admit_change().map(|()| held)?,
+                Whereabouts::Settled(fate, _) if fate.outcome != Outcome::Recalled => {
                     return too_late("it has been delivered");
                 }
-                Standing::Unknown => return too_late("no such timer is waiting any more"),
-                Standing::Settled(..) if twins.iter().all(|twin| !twin.has_had(Outcome::Fired)) => {
+                Whereabouts::Unknown => return too_late("no such timer is waiting any more"),
+                Whereabouts::Settled(..) if twins.iter().all(|twin| !twin.has_had(Outcome::Fired)) => {
                     return Ok(Some(()));
                 }
-                Standing::Settled(..) => return too_late(TWIN_FIRED),
+                Whereabouts::Settled(..) => return too_late(TWIN_FIRED),
             };
             for held in twins.iter().filter_map(Twin::live).chain([waiting]) {
                 turn.settle(held, Outcome::Recalled, None, now);

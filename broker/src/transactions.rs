@@ -13,14 +13,14 @@ use tokio::sync::{Mutex, MutexGuard};
 
 use crate::broker::Turn;
 use crate::copy::{content, number, property, rewrite};
-use crate::held::Standing;
+use crate::held::Whereabouts;
 use crate::producers::ProducerGroup;
 use crate::twins::{Twin, are_current, read_twins, supersede};
 use crate::{Broker, Delay, Error, Limit, May, Need, Pass};
 
 /// With something unsettled. Each takes memory, and is looked at for checks.
 const MAX_PRODUCER_GROUPS: usize = 10_000;
-const OUTCOME_LANES: usize = 1024;
+const OUTCOME_LOCKS: usize = 1024;
 
 /// A producer group's shelves.
 pub(crate) const PURPOSES: [Purpose; 4] =
@@ -68,19 +68,19 @@ impl Resolution {
 
 /// Outcomes of one transaction wait for each other here, so that the first to come is the first to count,
 /// however long it has to read the disk.
-pub(crate) struct Lanes(Box<[Mutex<()>]>);
+pub(crate) struct OutcomeLocks(Box<[Mutex<()>]>);
 
-impl Default for Lanes {
+impl Default for OutcomeLocks {
     fn default() -> Self {
-        Self(std::iter::repeat_with(Mutex::default).take(OUTCOME_LANES).collect())
+        Self(std::iter::repeat_with(Mutex::default).take(OUTCOME_LOCKS).collect())
     }
 }
 
-impl Lanes {
+impl OutcomeLocks {
     /// It takes its place in the line when it is first polled, even in a task that is due to yield.
     async fn enter(&self, first: LogPosition) -> MutexGuard<'_, ()> {
-        let lane = xxhash_rust::xxh3::xxh3_64(&first.0.to_le_bytes()) as usize % OUTCOME_LANES;
-        tokio::task::unconstrained(self.0[lane].lock()).await
+        let lock = xxhash_rust::xxh3::xxh3_64(&first.0.to_le_bytes()) as usize % OUTCOME_LOCKS;
+        tokio::task::unconstrained(self.0[lock].lock()).await
     }
 }
 
@@ -129,7 +129,7 @@ impl Broker {
         resolution: Resolution,
         now: Timestamp,
     ) -> Result<LogPosition, Error> {
-        let _lane = self.outcome_lanes.enter(first).await;
+        let _lock = self.outcome_locks.enter(first).await;
         // Nearly always the half was sent a moment ago, and nothing has happened to it since.
         if let Ok(Some(Some(held))) = self.store.message_at(first, Reach::Memory, |message| message.to_held())
             && held.hold.rank.first == first
@@ -155,50 +155,50 @@ impl Broker {
     ) -> Result<(), Error> {
         loop {
             let look = move |store: &_| {
-                let standing = Standing::read(store, first)?;
+                let whereabouts = Whereabouts::read(store, first)?;
                 let is_contest = |fate: &Fate| fate.outcome == Outcome::Contested;
-                let was_contested = matches!(standing, Standing::Settled(fate, _) if fate.outcome != resolution.outcome())
+                let was_contested = matches!(whereabouts, Whereabouts::Settled(fate, _) if fate.outcome != resolution.outcome())
                     && store.last_fate(first, usize::MAX, is_contest)?.is_some();
                 // Only a half that has been checked can be committed by someone who did not get its reply.
-                let twins = match &standing {
-                    Standing::Live(held) if resolution == Resolution::Commit && held.position != first => {
+                let twins = match &whereabouts {
+                    Whereabouts::Live(held) if resolution == Resolution::Commit && held.position != first => {
                         read_twins(store, held)?
                     }
                     _ => Vec::new(),
                 };
-                Ok((standing, was_contested, twins))
+                Ok((whereabouts, was_contested, twins))
             };
-            let deciding = self.decide_from(look, |turn, (standing, was_contested, twins), seen| {
-                if !standing.is_current(turn, first, seen) || !are_current(&twins, turn, seen) {
+            let deciding = self.decide_from(look, |turn, (whereabouts, was_contested, twins), seen| {
+                if !whereabouts.is_current(turn, first, seen) || !are_current(&twins, turn, seen) {
                     return Ok(None);
                 }
-                match standing.record().zip(claim) {
+                match whereabouts.record().zip(claim) {
                     Some((held, claim)) if !claim.names(held) => return Err(Error::NotHeld(first)),
                     Some((held, claim)) => claim.pass.check(needed_to_end(held))?,
                     None => {}
                 }
-                let purpose = standing.record().and_then(|held| held.hold.shelf.purpose());
-                match (&standing, purpose, resolution) {
-                    (Standing::Live(held), ..) if is_undecided(held) => {
+                let purpose = whereabouts.record().and_then(|held| held.hold.shelf.purpose());
+                match (&whereabouts, purpose, resolution) {
+                    (Whereabouts::Live(held), ..) if is_undecided(held) => {
                         self.resolve_with_twins(turn, held, &twins, resolution, now)?
                     }
-                    (Standing::Live(held), Some(Purpose::LateCommit), _)
-                    | (Standing::Live(held), Some(Purpose::LateRollback), Resolution::Commit)
+                    (Whereabouts::Live(held), Some(Purpose::LateCommit), _)
+                    | (Whereabouts::Live(held), Some(Purpose::LateRollback), Resolution::Commit)
                         if claim.is_none() =>
                     {
                         self.resolve(turn, held, resolution, now)?
                     }
-                    (Standing::Live(_), Some(Purpose::LateCommit), Resolution::Rollback)
-                    | (Standing::Live(_), Some(Purpose::LateRollback), Resolution::Commit) => {}
-                    (Standing::Settled(fate, _), ..) if fate.outcome == resolution.outcome() => {}
-                    (Standing::Settled(fate, _), ..) if fate.outcome == Outcome::Superseded => {
+                    (Whereabouts::Live(_), Some(Purpose::LateCommit), Resolution::Rollback)
+                    | (Whereabouts::Live(_), Some(Purpose::LateRollback), Resolution::Commit) => {}
+                    (Whereabouts::Settled(fate, _), ..) if fate.outcome == resolution.outcome() => {}
+                    (Whereabouts::Settled(fate, _), ..) if fate.outcome == Outcome::Superseded => {
                         return Ok(Some(fate.next));
                     }
-                    (Standing::Settled(_, Some(held)), ..) if claim.is_some() && !was_contested => {
+                    (Whereabouts::Settled(_, Some(held)), ..) if claim.is_some() && !was_contested => {
                         keep_conflict(turn, held, resolution, now)?;
-                        return Err(standing.refusal(first));
+                        return Err(whereabouts.refusal(first));
                     }
-                    _ => return Err(standing.refusal(first)),
+                    _ => return Err(whereabouts.refusal(first)),
                 }
                 Ok(Some(None))
             });

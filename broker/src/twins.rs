@@ -10,7 +10,7 @@ use apogee_store::{Held, Hold, Outcome, Purpose, Search, Store};
 use crate::Catalog;
 use crate::broker::Turn;
 use crate::copy::{content, property};
-use crate::held::{Reading, Standing};
+use crate::held::{StoreResult, Whereabouts};
 
 /// A client gives up repeating a send within this time.
 const WITHIN: Duration = Duration::from_secs(30);
@@ -19,30 +19,30 @@ const MAX_COMPARED: usize = 32;
 
 pub(crate) struct Twin {
     pub first: LogPosition,
-    pub standing: Standing,
+    pub whereabouts: Whereabouts,
 }
 
 impl Twin {
     pub fn has_had(&self, outcome: Outcome) -> bool {
-        match &self.standing {
-            Standing::Settled(fate, _) => fate.outcome == outcome,
-            Standing::Live(held) => {
+        match &self.whereabouts {
+            Whereabouts::Settled(fate, _) => fate.outcome == outcome,
+            Whereabouts::Live(held) => {
                 outcome == Outcome::Committed && held.hold.shelf.purpose() == Some(Purpose::LateRollback)
             }
-            Standing::Unknown => false,
+            Whereabouts::Unknown => false,
         }
     }
 
     pub fn live(&self) -> Option<&Held> {
-        if let Standing::Live(held) = &self.standing { Some(held) } else { None }
+        if let Whereabouts::Live(held) = &self.whereabouts { Some(held) } else { None }
     }
 }
 
 pub(crate) fn are_current(twins: &[Twin], turn: &Turn<'_>, seen: LogPosition) -> bool {
-    twins.iter().all(|twin| twin.standing.is_current(turn, twin.first, seen))
+    twins.iter().all(|twin| twin.whereabouts.is_current(turn, twin.first, seen))
 }
 
-pub(crate) fn read_twins(store: &Store<Catalog>, held: &Held) -> Reading<Vec<Twin>> {
+pub(crate) fn read_twins(store: &Store<Catalog>, held: &Held) -> StoreResult<Vec<Twin>> {
     let Hold { shelf, rank, since } = held.hold;
     let is_timer = shelf.purpose() == Some(Purpose::Timer);
     let first_shelf = if is_timer { shelf } else { shelf.with(Purpose::Pending) };
@@ -66,7 +66,7 @@ pub(crate) fn read_twins(store: &Store<Catalog>, held: &Held) -> Reading<Vec<Twi
         compared += 1;
         if compared < MAX_COMPARED { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })?;
-    found.into_iter().map(|first| Ok(Twin { first, standing: Standing::read(store, first)? })).collect()
+    found.into_iter().map(|first| Ok(Twin { first, whereabouts: Whereabouts::read(store, first)? })).collect()
 }
 
 fn says_the_same(one: &[u8], other: &[u8]) -> bool {

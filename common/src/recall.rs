@@ -33,6 +33,12 @@ impl RecallHandle {
         let (topic, broker, unique_id) = (topic.into(), broker.into(), unique_id.into());
         Some(Self { topic, broker, due: Timestamp(due.parse().ok()?), unique_id, position })
     }
+
+    /// The same, for a request that may name the topic too.
+    pub fn parse_for(handle: &str, topic: Option<&str>) -> Result<Self, &'static str> {
+        let handle = Self::parse(handle).filter(|handle| topic.is_none_or(|topic| topic == handle.topic));
+        handle.ok_or("this is no handle of a timer of the topic")
+    }
 }
 
 impl fmt::Display for RecallHandle {

@@ -10,7 +10,7 @@ use apogee_store::{Held, Purpose, Rank, Shelf, Stock, Store};
 use super::{Report, count, finding, shell_word, span};
 use crate::copy::{content, property};
 use crate::filter::shown;
-use crate::held::{Reading, first_in};
+use crate::held::{StoreResult, first_in};
 use crate::{Broker, Catalog, Limit, transactions};
 
 const TIMER_PATIENCE: Duration = Duration::from_secs(5);
@@ -100,7 +100,7 @@ impl Sample {
         purpose: Purpose,
         due_by: Timestamp,
         now: Timestamp,
-    ) -> Reading<Option<Self>> {
+    ) -> StoreResult<Option<Self>> {
         let ranks = if purpose == Purpose::DeadLetter {
             let queue = QueueKey { topic: shelf.topic(), ..QueueKey::default() };
             Rank::at(store.offset_at(queue, now - DEAD_LETTERS_ARE_NEW_FOR)?.0)..Rank::at(u64::MAX)

@@ -10,7 +10,7 @@ use super::lanes::next_of;
 use super::{Handle, Lease, LeaseChange, MAX_INVISIBLE, check_invisible};
 use crate::broker::Turn;
 use crate::copy::content;
-use crate::held::Reading;
+use crate::held::StoreResult;
 use crate::pull::serve;
 use crate::retries::{backoff_until, max_retries};
 use crate::{Backoff, Broker, Catalog, Change, Delay, Error, SendBack};
@@ -196,7 +196,7 @@ fn read_one(
     queue: QueueKey,
     Handle { offset, .. }: Handle,
     store_host: SocketAddr,
-) -> Reading<Option<Failed>> {
+) -> StoreResult<Option<Failed>> {
     let mut found = None;
     store.read(&Read::one(queue, offset), |message| {
         if message.offset == offset {

@@ -14,7 +14,7 @@ use super::renewal::Kept;
 use super::{Handle, Lease, LeaseChange, Nack, Pop, Popped};
 use crate::broker::Turn;
 use crate::copy::content;
-use crate::held::Reading;
+use crate::held::StoreResult;
 use crate::pull::{MAX_BYTES, MAX_MESSAGES, serve};
 use crate::trails::note_filter;
 use crate::{Backoff, Broker, Catalog, Change, Error, Filter, Session};
@@ -60,7 +60,7 @@ impl Plan {
         filter: &Filter,
         max_bytes: usize,
         store_host: SocketAddr,
-    ) -> Reading<Found> {
+    ) -> StoreResult<Found> {
         let mut found = Found { next: self.next, ..Found::default() };
         let read =
             Read { queue: self.queue, offset: self.next, max_messages: 1, max_bytes, tags: None, reach };

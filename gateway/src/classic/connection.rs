@@ -11,7 +11,7 @@ use std::sync::Arc;
 use apogee_broker::{Notice, ProducerGroup, Term};
 use apogee_common::Malformed;
 use apogee_common::net::{Share, Socket};
-use apogee_common::remoting::{Command, Envelope, Header, IDLE_LIMIT, request, response};
+use apogee_common::remoting::{Command, Header, IDLE_LIMIT, request, response};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
@@ -73,7 +73,6 @@ struct Connection<'a> {
     needs_room: bool,
     /// The next frame is a send, which waits for those before it to commit.
     is_giving_way: bool,
-    is_hanging_up: bool,
     /// The pulls to be made of the next master, once the term has ended.
     unanswered: Option<Vec<Command>>,
 }
@@ -106,7 +105,6 @@ pub(super) async fn serve(
         publishing: 0,
         needs_room: false,
         is_giving_way: false,
-        is_hanging_up: false,
         unanswered: None,
     };
     let outcome = connection.run(stream, notices, &term.ended).await;
@@ -119,7 +117,7 @@ pub(super) async fn serve(
         }
         _ => drop(timeout(DRAIN_LIMIT, connection.drain(stream)).await),
     }
-    outcome.map(|next| if connection.is_hanging_up { Next::Close } else { next })
+    outcome
 }
 
 impl<'a> Connection<'a> {
@@ -142,7 +140,7 @@ impl<'a> Connection<'a> {
             let is_busy = share.is_tight() && self.takes_frames() && self.line.inbox.has_frames(BUSY_FRAMES);
             let turn = if is_busy { Box::pin(share.turn()).await } else { None };
             self.handle_frames().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
-            if self.is_hanging_up {
+            if self.line.is_hanging_up {
                 return Ok(Next::Close);
             }
             let was_full = self.line.outbox.is_full();
@@ -261,14 +259,14 @@ impl<'a> Connection<'a> {
         match done {
             Done::Request(bytes, telling) => {
                 self.pending_bytes -= bytes;
-                self.is_hanging_up |= self.line.tell(telling) == Flow::Ended;
+                self.line.tell(telling);
             }
             Done::CutShort(bytes, command) => {
                 self.pending_bytes -= bytes;
                 match &mut self.unanswered {
                     Some(pulls) if is_poll(command.code()) => pulls.push(without_commit(command)),
                     // Java 4.9 waits out a pull's 30 seconds if its connection merely closes.
-                    _ => self.refuse(
+                    _ => self.line.refuse(
                         command.header.envelope,
                         Refusal::new(response::UNAVAILABLE, "the connection is closing"),
                     ),
@@ -306,7 +304,7 @@ impl<'a> Connection<'a> {
                 (4 + u32::from_be_bytes(*length) as usize).checked_sub(waiting.len() - body.len())
             && let Err(error) = self.client.session.broker().check_size(size)
         {
-            self.refuse(self.header.envelope, error.into());
+            self.line.refuse(self.header.envelope, error.into());
         }
     }
 
@@ -322,7 +320,7 @@ impl<'a> Connection<'a> {
                 return Ok(false);
             }
             self.client.session.broker().count_refused();
-            self.refuse(envelope, Refusal::new(response::UNAVAILABLE, CROWDING));
+            self.line.refuse(envelope, Refusal::new(response::UNAVAILABLE, CROWDING));
         } else if send::needs_room(envelope.code)
             && self.stage.is_empty()
             && !self.client.session.broker().has_room()
@@ -330,11 +328,11 @@ impl<'a> Connection<'a> {
             self.needs_room = true;
             return Ok(false);
         } else if let Err(error) = guard::log_in(&mut self.line.pass, &self.header, body) {
-            self.refuse(envelope, error.into());
+            self.line.refuse(envelope, error.into());
         } else if send::is_send(envelope.code) {
             if let Err(refusal) = self.stage.add(self.client, &self.line.pass, &self.header, body) {
                 self.client.session.broker().count_refused();
-                self.refuse(envelope, refusal);
+                self.line.refuse(envelope, refusal);
             }
         } else {
             let command = Command { header: self.header.clone(), body: Bytes::copy_from_slice(body) };
@@ -342,7 +340,7 @@ impl<'a> Connection<'a> {
             let filter_bytes = command.header.get("subscription").map_or(0, str::len);
             match self.line.note(&command) {
                 Ok(()) => self.begin(command, length + FILTER_GROWTH * filter_bytes),
-                Err(refusal) => self.refuse(envelope, refusal),
+                Err(refusal) => self.line.refuse(envelope, refusal),
             }
         }
         self.line.inbox.advance(length);
@@ -420,9 +418,5 @@ impl<'a> Connection<'a> {
             None if is_held => self.pending.push(answer),
             None => self.owed.push(answer),
         }
-    }
-
-    fn refuse(&mut self, request: Envelope, refusal: Refusal) {
-        self.finish(Done::Request(0, Telling::of(refusal.into_command(), request)));
     }
 }

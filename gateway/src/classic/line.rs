@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use apogee_broker::{May, Need, Pass};
 use apogee_common::net::{Share, Socket};
-use apogee_common::remoting::{Command, Header, IDLE_LIMIT, request, response};
+use apogee_common::remoting::{Command, Envelope, Header, IDLE_LIMIT, request, response};
 use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
@@ -39,6 +39,8 @@ pub(super) struct Line {
     pub heartbeat: Option<Command>,
     /// As of the last request.
     pub pass: Pass,
+    /// That is the only way to tell the client of some refusals.
+    pub is_hanging_up: bool,
     users: TaskTracker,
     in_use: Option<TaskTrackerToken>,
 }
@@ -89,24 +91,27 @@ impl Line {
         .await
     }
 
-    /// Returns [`Flow::Ended`] if the way to tell it is to hang up.
-    #[must_use]
-    pub fn tell(&mut self, telling: Telling) -> Flow {
+    pub fn tell(&mut self, telling: Telling) {
         match telling {
             Telling::Reply(reply) => self.outbox.push(reply),
             Telling::Nothing => {}
-            Telling::HangUp => return Flow::Ended,
+            Telling::HangUp => self.is_hanging_up = true,
         }
-        Flow::Read
+    }
+
+    pub fn refuse(&mut self, request: Envelope, refusal: Refusal) {
+        self.tell(Telling::of(refusal.into_command(), request));
     }
 
     fn take_in(&mut self, intake: Intake) -> Flow {
         match intake {
-            Intake::End => Flow::Ended,
-            Intake::Dropped(request) if !request.is_response() => self
-                .tell(Telling::of(Refusal::new(response::UNAVAILABLE, Share::SPENT).into_command(), request)),
-            Intake::Bytes | Intake::Dropped(_) => Flow::Read,
+            Intake::End => return Flow::Ended,
+            Intake::Dropped(request) if !request.is_response() => {
+                self.refuse(request, Refusal::new(response::UNAVAILABLE, Share::SPENT))
+            }
+            Intake::Bytes | Intake::Dropped(_) => {}
         }
+        if self.is_hanging_up { Flow::Ended } else { Flow::Read }
     }
 
     /// It is left in the inbox. `None` for a malformed one, which whoever handles it reports.
@@ -170,7 +175,7 @@ pub(crate) async fn serve(
 ) -> io::Result<()> {
     let (replica, users) = (&gateway.replica, gateway.users.clone());
     let ((inbox, outbox), pass) = (Default::default(), replica.gate().pass(ends.origin));
-    let mut line = Line { inbox, outbox, heartbeat: None, pass, users, in_use: None };
+    let mut line = Line { inbox, outbox, heartbeat: None, pass, is_hanging_up: false, users, in_use: None };
     let Some(first) = stop.run_until_cancelled(timeout(IDLE_LIMIT, line.first_header(&mut socket))).await
     else {
         return Ok(());
@@ -192,8 +197,8 @@ pub(crate) async fn serve(
             None => Box::pin(relay::serve(replica, &mut standing, &mut socket, &mut line, ends, &stop)).await,
         };
         match next {
-            Ok(Next::Switch) => {}
-            Ok(Next::Close) => break Ok(()),
+            Ok(Next::Switch) if !line.is_hanging_up => {}
+            Ok(_) => break Ok(()),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => break Err(error),
             Err(error) => return Err(error),
         }

@@ -32,9 +32,8 @@ pub(super) async fn end_transaction(broker: &Broker, pass: &Pass, header: &Heade
 }
 
 pub(super) async fn recall(broker: &Broker, header: &Header) -> Answer {
-    let handle = RecallHandle::parse(header.text("recallHandle")?)
-        .filter(|handle| header.get("topic").is_none_or(|topic| topic == handle.topic))
-        .ok_or_else(|| Error::CannotRecall("this is no handle of a timer of the topic".into()))?;
+    let handle = RecallHandle::parse_for(header.text("recallHandle")?, header.get("topic"))
+        .map_err(|reason| Error::CannotRecall(reason.into()))?;
     broker.recall(&handle, Timestamp::now()).await?;
     Ok(success().field("msgId", handle.unique_id))
 }

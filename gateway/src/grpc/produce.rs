@@ -134,10 +134,8 @@ pub(super) async fn end(connection: &Connection<'_>, pass: &Pass, request: EndRe
 
 /// Clients ask this of their access point, whichever set has the timer.
 pub(super) async fn recall(connection: &Connection<'_>, request: RecallRequest) -> Outcome<TextReply> {
-    let handle =
-        RecallHandle::parse(&request.handle).filter(|handle| Ok(&*handle.topic) == topic_of(&request.topic));
-    let handle =
-        handle.ok_or_else(|| Status::new(code::BAD_REQUEST, "this is no handle of a timer of the topic"))?;
+    let handle = RecallHandle::parse_for(&request.handle, Some(topic_of(&request.topic)?))
+        .map_err(|reason| Status::new(code::BAD_REQUEST, reason))?;
     if handle.broker == connection.broker.config().name {
         connection.broker.recall(&handle, Timestamp::now()).await?;
     } else {

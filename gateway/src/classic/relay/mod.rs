@@ -66,7 +66,6 @@ struct Relay<'a> {
     cold_reads: &'a Semaphore,
     /// What this broker tries to answer itself.
     reads: FuturesUnordered<BoxFuture<'a, (Command, Option<Command>)>>,
-    is_hanging_up: bool,
     /// It has told a relay to go away. Were it to serve that one's later requests, they would overtake.
     has_sent_away: bool,
 }
@@ -95,7 +94,6 @@ pub(super) async fn serve(
         members,
         cold_reads,
         reads,
-        is_hanging_up: false,
         has_sent_away: false,
     };
     let _ = relay.line.heartbeat.clone().map(|heartbeat| relay.learn(&heartbeat));
@@ -103,10 +101,10 @@ pub(super) async fn serve(
     relay.part();
     let waiting = std::mem::take(&mut relay.waiting).into_values().map(|request| request.command);
     match outcome {
-        Ok(Next::Switch) if !relay.is_hanging_up => relay.line.inbox.put_back(waiting),
+        Ok(Next::Switch) if !relay.line.is_hanging_up => relay.line.inbox.put_back(waiting),
         _ => waiting.for_each(|command| relay.refuse(&command, "the connection is closing")),
     }
-    outcome.map(|next| if relay.is_hanging_up { Next::Close } else { next })
+    outcome
 }
 
 impl Relay<'_> {
@@ -140,7 +138,7 @@ impl Relay<'_> {
             }
             let is_done = self.upstream.is_none() && self.reads.is_empty();
             match ending_since {
-                _ if self.is_hanging_up => return Ok(Next::Close),
+                _ if self.line.is_hanging_up => return Ok(Next::Close),
                 Some(since)
                     if is_done && (self.waiting.is_empty() || stop.is_cancelled())
                         || now >= since + HOLD_LIMIT =>
@@ -314,11 +312,11 @@ impl Relay<'_> {
     }
 
     fn refuse(&mut self, command: &Command, reason: &str) {
-        self.tell(Refusal::new(response::UNAVAILABLE, reason).into_command(), command.header.envelope);
+        self.line.refuse(command.header.envelope, Refusal::new(response::UNAVAILABLE, reason));
     }
 
     fn tell(&mut self, reply: Command, request: Envelope) {
-        self.is_hanging_up |= self.line.tell(Telling::of(reply, request)) == Flow::Ended;
+        self.line.tell(Telling::of(reply, request));
     }
 }
 
