@@ -33,9 +33,13 @@ def describe(directory: Path) -> str:
 
 
 def cpu_seconds(pid: int) -> float:
-    """User and system time, over all threads."""
-    after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(after_name[11]) + int(after_name[12])) / os.sysconf("SC_CLK_TCK")
+    """User and system time, over all threads. /proc counts only in steps of 10 ms."""
+    process_clock = ~pid << 3 | 2  # As clock_getcpuclockid(3) makes it.
+    return time.clock_gettime(process_clock)
+
+
+def bytes_on_disk(directory: Path) -> int:
+    return sum(path.stat().st_blocks for path in directory.rglob("*")) * 512
 
 
 def anonymous_mb(pid: int) -> float:

@@ -334,12 +334,11 @@ class Trial:
                 server.wait_until_ready()
                 sends = self._load.run(f"{PIPELINED} --topic backlog --bytes 100MB")
                 pulls = self._load.run("pull --topic backlog --messages 100000")
-                files = filter(lambda path: path.is_file(), server.data.rglob("*"))
                 figures = {
                     "start_s": first.report["first_send"]["unix_time"] - started,
                     "peak_mb": max(each.figures["peak_mb"] for each in (first, sends, pulls)),
                     "failed": sends.figures["failed"],
-                    "on_disk_gb": sum(path.stat().st_blocks for path in files) * 512 / GB,
+                    "on_disk_gb": machine.bytes_on_disk(server.data) / GB,
                 }
                 self._keep(f"restart {size}", Round(figures, first.report))
 
@@ -376,13 +375,8 @@ class Trial:
         server = self._server
         assert isinstance(server, Apogee)
         with bare.running(server.data.parent, ring_bytes) as limit:
-            loads = [(name, self._load), (f"bare {name}", Load(self._load.binary, limit))]
-            for series, load in loads:
-                self._keep(f"before {series}", load.run(f"{PIPELINED} --duration 1s"))
-            for _ in range(self._plan.rounds):
-                for series, load in loads:
-                    self._keep(series, load.run(f"{PIPELINED} {_duration(self._plan.seconds)}"))
-                loads.reverse()
+            loads = {name: self._load, f"bare {name}": Load(self._load.binary, limit)}
+            take_turns(loads, self._plan, self._series)
 
     def _java_round(self, clients: Resident, seconds: float) -> Round:
         (pid,) = self._server.pids
@@ -454,6 +448,17 @@ class Trial:
 
     def _keep(self, name: str, result: Round) -> Round:
         return keep(self._series, name, result)
+
+
+def take_turns(loads: dict[str, Load], plan: Plan, series: Series) -> None:
+    """Pipelined sends: a second on each that does not count, then rounds in alternating order."""
+    turns = [*loads.items()]
+    for name, load in turns:
+        keep(series, f"before {name}", load.run(f"{PIPELINED} {_duration(min(1, plan.seconds))}"))
+    for _ in range(plan.rounds):
+        for name, load in turns:
+            keep(series, name, load.run(f"{PIPELINED} {_duration(plan.seconds)}"))
+        turns.reverse()
 
 
 def warm(load: Callable[[], Round]) -> None:

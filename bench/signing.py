@@ -7,7 +7,7 @@ from pathlib import Path
 import servers
 from classic import Login
 from load import Load, Round, offline
-from rows import BODY_BYTES, PIPELINED, Plan, Series, keep, span
+from rows import BODY_BYTES, Plan, Series, keep, span, take_turns
 
 SIGNATURE_BODY_BYTES = [BODY_BYTES, 100]
 SIGNING_ROWS = ["signature", "signed", "signed-tls"]
@@ -48,17 +48,11 @@ def _sends(row: str, binary: Path, data: Path, plan: Plan, series: Series) -> No
         login = trust | {"APOGEE_PASSWORD": password}
         # The user may not create the topic.
         Load(binary, guarded, login | {"APOGEE_USER": ADMIN}).run("first-send")
-        loads = [
-            (f"unsigned beside {row}", Load(binary, unguarded, trust)),
-            (row, Load(binary, guarded, login | {"APOGEE_USER": USER})),
-        ]
-        for name, load in loads:
-            warming = f"{PIPELINED} --duration {span(min(1, plan.seconds))}"
-            keep(series, f"before {name}", load.run(warming))
-        for _ in range(plan.rounds):
-            for name, load in loads:
-                keep(series, name, load.run(f"{PIPELINED} --duration {span(plan.seconds)}"))
-            loads.reverse()
+        loads = {
+            f"unsigned beside {row}": Load(binary, unguarded, trust),
+            row: Load(binary, guarded, login | {"APOGEE_USER": USER}),
+        }
+        take_turns(loads, plan, series)
 
 
 def _certificate(directory: Path) -> tuple[list[str], dict[str, str]]:

@@ -77,5 +77,4 @@ class Sampler(Actor):
                 note(FILES, name, len([*Path(f"/proc/{pid}/fd").iterdir()]))
         for node in self._nodes:
             with contextlib.suppress(OSError):
-                blocks = sum(path.stat().st_blocks for path in node.data.rglob("*"))
-                note(DISK, node.name, blocks * 512 / machine.MB)
+                note(DISK, node.name, machine.bytes_on_disk(node.data) / machine.MB)

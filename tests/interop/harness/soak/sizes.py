@@ -100,18 +100,20 @@ class Site(contextlib.ExitStack):
         """Notes the least. The client's own time could hide the server's, hence its CPU too."""
         taken = []
         for _ in range(tries):
-            pid, cpu, began = self._server.pid, self._cpu_seconds(), time.monotonic()
+            pid = self._server.pid
+            cpu, began = machine.cpu_seconds(pid), time.monotonic()
             do()
-            used = self._cpu_seconds() - (cpu if pid == self._server.pid else 0)
+            used = machine.cpu_seconds(self._server.pid) - (cpu if pid == self._server.pid else 0)
             taken.append((time.monotonic() - began, used))
         self.figures[job, "s"], self.figures[job, "s of CPU"] = map(min, zip(*taken, strict=True))
         print(f"{len(self._queues):,} queues: {job}, {taken[0][0]:.2f} s", file=sys.stderr)
 
     def idle(self) -> None:
         self.heartbeat()
-        before = self._cpu_seconds()
+        before = machine.cpu_seconds(self._server.pid)
         time.sleep(IDLE_SECONDS)
-        self.figures["Idle", "% of a core"] = 100 * (self._cpu_seconds() - before) / IDLE_SECONDS
+        used = machine.cpu_seconds(self._server.pid) - before
+        self.figures["Idle", "% of a core"] = 100 * used / IDLE_SECONDS
         assert self._metric("apogee_connections") >= len(self._names)
 
     def weigh(self, when: str) -> None:
@@ -206,10 +208,6 @@ class Site(contextlib.ExitStack):
     def _metric(self, name: str) -> float:
         metrics = Api(self._server.http).metrics()
         return next(value for key, value in metrics.items() if key.split("{")[0] == name)
-
-    def _cpu_seconds(self) -> float:
-        """By the process's own clock, as clock_getcpuclockid(3) names it. /proc counts in 10 ms."""
-        return time.clock_gettime(~self._server.pid << 3 | 2)
 
 
 def _place(name: str, queue: int) -> dict[str, object]:
