@@ -1,6 +1,7 @@
 //! The nameservers' Raft group, which is openraft's. It orders [`Command`]s, and knows nothing of failover.
 
 mod facts;
+mod forms;
 mod peers;
 mod roster;
 mod stable;
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use apogee_common::cluster::{Channel, GroupId, NodeId, Versions, level};
 use apogee_common::net::Dialer;
+use openraft::raft::VoteRequest;
 use openraft::{BasicNode, Membership, ServerState, SnapshotPolicy};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -194,10 +196,18 @@ impl Consensus {
     async fn answer(&self, call: Call) -> Option<Answer> {
         let raft = self.raft()?;
         match call {
-            Call::Append(request) => raft.append_entries(request).await.ok().map(Answer::Appended),
-            Call::Vote(request) => raft.vote(request).await.ok().map(Answer::Voted),
+            Call::Append(append) => {
+                Some(Answer::Appended(raft.append_entries(append.into()).await.ok()?.into()))
+            }
+            Call::Vote { vote, last } => {
+                let voted = raft.vote(VoteRequest::new(vote.into(), last.map(Into::into))).await.ok()?;
+                let last = voted.last_log_id.map(Into::into);
+                Some(Answer::Voted { vote: voted.vote.into(), is_granted: voted.vote_granted, last })
+            }
             Call::Snapshot(vote, applied) => {
-                raft.install_full_snapshot(vote, applied.into_snapshot()).await.ok().map(Answer::Installed)
+                let installed =
+                    raft.install_full_snapshot(vote.into(), applied.into_snapshot()).await.ok()?;
+                Some(Answer::Installed(installed.vote.into()))
             }
             Call::Propose(command) => {
                 self.write(command).await;

@@ -20,6 +20,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::forms::{Append, Appended, Ballot, Place};
 use super::storage::{Applied, Storage};
 use super::{Command, Types};
 
@@ -50,18 +51,18 @@ pub(super) enum Request {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Call {
-    Append(AppendEntriesRequest<Types>),
-    Vote(VoteRequest<NodeId>),
-    Snapshot(Vote<NodeId>, Applied),
+    Append(Append),
+    Vote { vote: Ballot, last: Option<Place> },
+    Snapshot(Ballot, Applied),
     Propose(Command),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Answer {
     Greeted(Greeting),
-    Appended(AppendEntriesResponse<NodeId>),
-    Voted(VoteResponse<NodeId>),
-    Installed(SnapshotResponse<NodeId>),
+    Appended(Appended),
+    Voted { vote: Ballot, is_granted: bool, last: Option<Place> },
+    Installed(Ballot),
     Nothing,
 }
 
@@ -227,15 +228,20 @@ impl RaftNetwork<Types> for Network {
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Rpc<AppendEntriesResponse<NodeId>> {
-        match self.0.call(self.1, Call::Append(request)).await {
-            Some(Answer::Appended(response)) => Ok(response),
+        match self.0.call(self.1, Call::Append(request.into())).await {
+            Some(Answer::Appended(appended)) => Ok(appended.into()),
             _ => Err(unreachable().into()),
         }
     }
 
     async fn vote(&mut self, request: VoteRequest<NodeId>, _: RPCOption) -> Rpc<VoteResponse<NodeId>> {
-        match self.0.call(self.1, Call::Vote(request)).await {
-            Some(Answer::Voted(response)) => Ok(response),
+        let call = Call::Vote { vote: request.vote.into(), last: request.last_log_id.map(Into::into) };
+        match self.0.call(self.1, call).await {
+            Some(Answer::Voted { vote, is_granted, last }) => Ok(VoteResponse {
+                vote: vote.into(),
+                vote_granted: is_granted,
+                last_log_id: last.map(Into::into),
+            }),
             _ => Err(unreachable().into()),
         }
     }
@@ -247,8 +253,8 @@ impl RaftNetwork<Types> for Network {
         _: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<NodeId>, StreamingError<Types, Fatal<NodeId>>> {
-        match self.0.call(self.1, Call::Snapshot(vote, *snapshot.snapshot)).await {
-            Some(Answer::Installed(response)) => Ok(response),
+        match self.0.call(self.1, Call::Snapshot(vote.into(), *snapshot.snapshot)).await {
+            Some(Answer::Installed(vote)) => Ok(SnapshotResponse::new(vote.into())),
             _ => Err(unreachable().into()),
         }
     }

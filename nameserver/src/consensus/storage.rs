@@ -3,10 +3,8 @@
 //! ```text
 //! "APNS" | u32 format version | u32 CRC of what follows | `Saved`, in bincode
 //! ```
-//!
-//! The file has only our own types, so that it outlives any version of openraft.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::io;
 use std::ops::RangeBounds;
@@ -16,65 +14,20 @@ use apogee_common::cluster::{GroupId, NodeId};
 use apogee_common::{codec, machine};
 use openraft::storage::{LogFlushed, RaftLogStorage, RaftStateMachine};
 use openraft::{
-    BasicNode, CommittedLeaderId, EntryPayload, ErrorSubject, ErrorVerb, LogState, Membership, RaftLogReader,
-    RaftSnapshotBuilder, SnapshotMeta, StoredMembership, Vote,
+    BasicNode, EntryPayload, ErrorSubject, ErrorVerb, LogState, RaftLogReader, RaftSnapshotBuilder,
+    SnapshotMeta, StoredMembership, Vote,
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::{Command, Facts, Stable, Types};
+use super::forms::{Ballot, Entry, LogId, Place, RaftEntry, Roster};
+use super::{Facts, Stable, Types};
 
 const HEAD: &[u8; 8] = b"APNS\x01\0\0\0";
 
-type LogId = openraft::LogId<NodeId>;
-type Entry = openraft::Entry<Types>;
 type Snapshot = openraft::Snapshot<Types>;
 type Result<T> = std::result::Result<T, openraft::StorageError<NodeId>>;
-
-/// An entry's term, its leader and its index.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Place(u64, NodeId, u64);
-
-impl From<LogId> for Place {
-    fn from(id: LogId) -> Self {
-        Self(id.leader_id.term, id.leader_id.node_id, id.index)
-    }
-}
-
-impl From<Place> for LogId {
-    fn from(Place(term, leader, index): Place) -> Self {
-        Self::new(CommittedLeaderId::new(term, leader), index)
-    }
-}
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct Roster {
-    /// Two while they are being changed.
-    voters: Vec<BTreeSet<NodeId>>,
-    addresses: BTreeMap<NodeId, String>,
-}
-
-impl From<&Membership<NodeId, BasicNode>> for Roster {
-    fn from(members: &Membership<NodeId, BasicNode>) -> Self {
-        let addresses = members.nodes().map(|(id, node)| (*id, node.addr.clone())).collect();
-        Self { voters: members.get_joint_config().clone(), addresses }
-    }
-}
-
-impl From<Roster> for Membership<NodeId, BasicNode> {
-    fn from(roster: Roster) -> Self {
-        let nodes = roster.addresses.into_iter().map(|(id, addr)| (id, BasicNode { addr }));
-        Self::new(roster.voters, BTreeMap::from_iter(nodes))
-    }
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-enum Content {
-    Blank,
-    Command(Command),
-    Roster(Roster),
-}
 
 /// The fold of the log up to `last`.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -106,10 +59,9 @@ struct Saved {
     id: NodeId,
     /// The only group whose messages it takes.
     group: Option<GroupId>,
-    /// Term, candidate, and whether that has won.
-    vote: Option<(u64, NodeId, bool)>,
+    vote: Option<Ballot>,
     purged: Option<Place>,
-    log: BTreeMap<u64, (Place, Content)>,
+    log: BTreeMap<u64, Entry>,
     applied: Applied,
 }
 
@@ -214,16 +166,8 @@ impl RaftLogReader<Types> for Storage {
     async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
         range: R,
-    ) -> Result<Vec<Entry>> {
-        let entry = |(place, content): (Place, Content)| Entry {
-            log_id: place.into(),
-            payload: match content {
-                Content::Blank => EntryPayload::Blank,
-                Content::Command(command) => EntryPayload::Normal(command),
-                Content::Roster(roster) => EntryPayload::Membership(roster.into()),
-            },
-        };
-        Ok(self.saved.lock().log.range(range).map(|(_, found)| entry(found.clone())).collect())
+    ) -> Result<Vec<RaftEntry>> {
+        Ok(self.saved.lock().log.range(range).map(|(_, entry)| entry.clone().into()).collect())
     }
 }
 
@@ -232,7 +176,7 @@ impl RaftLogStorage<Types> for Storage {
 
     async fn get_log_state(&mut self) -> Result<LogState<Types>> {
         let saved = self.saved.lock();
-        let last = saved.log.last_key_value().map(|(_, (place, _))| *place).or(saved.purged);
+        let last = saved.log.last_key_value().map(|(_, Entry(place, _))| *place).or(saved.purged);
         Ok(LogState { last_purged_log_id: saved.purged.map(Into::into), last_log_id: last.map(Into::into) })
     }
 
@@ -241,27 +185,19 @@ impl RaftLogStorage<Types> for Storage {
     }
 
     async fn save_vote(&mut self, vote: &Vote<NodeId>) -> Result<()> {
-        self.change(|saved| saved.vote = Some((vote.leader_id.term, vote.leader_id.node_id, vote.committed)))
-            .await
+        self.change(|saved| saved.vote = Some((*vote).into())).await
     }
 
     async fn read_vote(&mut self) -> Result<Option<Vote<NodeId>>> {
-        Ok(self.saved.lock().vote.map(|(term, node, committed)| Vote { committed, ..Vote::new(term, node) }))
+        Ok(self.saved.lock().vote.map(Into::into))
     }
 
-    async fn append<I: IntoIterator<Item = Entry, IntoIter: Send> + Send>(
+    async fn append<I: IntoIterator<Item = RaftEntry, IntoIter: Send> + Send>(
         &mut self,
         entries: I,
         flushed: LogFlushed<Types>,
     ) -> Result<()> {
-        let entries = entries.into_iter().map(|Entry { log_id, payload }| {
-            let content = match payload {
-                EntryPayload::Blank => Content::Blank,
-                EntryPayload::Normal(command) => Content::Command(command),
-                EntryPayload::Membership(members) => Content::Roster((&members).into()),
-            };
-            (log_id.index, (log_id.into(), content))
-        });
+        let entries = entries.into_iter().map(|entry| (entry.log_id.index, entry.into()));
         self.change(|saved| saved.log.extend(entries)).await?;
         flushed.log_io_completed(Ok(()));
         Ok(())
@@ -293,13 +229,13 @@ impl RaftStateMachine<Types> for Storage {
         Ok((applied.last.map(Into::into), applied.members()))
     }
 
-    async fn apply<I: IntoIterator<Item = Entry, IntoIter: Send> + Send>(
+    async fn apply<I: IntoIterator<Item = RaftEntry, IntoIter: Send> + Send>(
         &mut self,
         entries: I,
     ) -> Result<Vec<()>> {
         let mut saved = self.saved.lock();
         let Saved { group, applied, .. } = &mut *saved;
-        let answers = entries.into_iter().map(|Entry { log_id, payload }| {
+        let answers = entries.into_iter().map(|RaftEntry { log_id, payload }| {
             let facts = Arc::make_mut(&mut applied.facts);
             (applied.last, facts.group) = (Some(log_id.into()), *group);
             match payload {
@@ -344,6 +280,8 @@ mod tests {
     use apogee_common::cluster::{Member, Phase, Policy, Run, Secret, Set};
 
     use super::*;
+    use crate::consensus::Command;
+    use crate::consensus::forms::Content;
 
     /// These bytes are on users' disks. If this fails, the format has changed.
     #[test]
@@ -372,12 +310,12 @@ mod tests {
         let contents = [Content::Blank, Content::Roster(roster)].into_iter().chain(commands);
         let log = (0..)
             .zip(contents)
-            .map(|(index, content)| (index, (Place(1, NodeId(1), index), content)))
+            .map(|(index, content)| (index, Entry(Place(1, NodeId(1), index), content)))
             .collect();
         let saved = Saved {
             id: NodeId(1),
             group: Some(GroupId(2)),
-            vote: Some((1, NodeId(1), true)),
+            vote: Some(Ballot(1, NodeId(1), true)),
             log,
             ..Saved::default()
         };
