@@ -22,26 +22,33 @@ impl<S: State> Store<S> {
 
     /// Carries one batch out of the segment at `base`. Returns false if there is no room just now.
     pub(crate) fn carry(&self, base: LogPosition, now: Timestamp) -> Result<bool, Error> {
-        let (shelf, bytes, backlog) = {
+        let (runs, backlog) = {
             let sequencer = self.sequencer();
             let shelves = sequencer.core.ledger.log.shelves.0.iter();
             let runs =
                 shelves.filter_map(|(shelf, contents)| Some((*shelf, contents.runs.get(&base)?.bytes)));
-            let Some((shelf, bytes)) = runs.reduce(|(first, sum), (_, bytes)| (first, sum + bytes)) else {
-                return Ok(true);
-            };
-            (shelf, bytes, sequencer.backlog())
+            (Vec::from_iter(runs), sequencer.backlog())
         };
-        if backlog > MAX_BACKLOG_BYTES || self.lack_for_carrying(bytes)? > 0 {
+        if runs.is_empty() {
+            return Ok(true);
+        }
+        if backlog > MAX_BACKLOG_BYTES
+            || self.lack_for_carrying(runs.iter().map(|(_, bytes)| bytes).sum())? > 0
+        {
             return Ok(false);
         }
-        let rows = self.unsettled_rows(shelf, base, &(Rank::default()..Rank::at(u64::MAX)), MAX_MESSAGES)?;
-        let mut taken = 0;
-        let fitting = rows.into_iter().take_while(|row| {
-            taken += row.span.size;
-            taken - row.span.size < MAX_BYTES
-        });
-        let rows: Vec<_> = fitting.map(|row| (row, base)).collect();
+        let (mut rows, mut taken, all) = (Vec::new(), 0, Rank::default()..Rank::at(u64::MAX));
+        for (shelf, _) in runs {
+            for row in self.unsettled_rows(shelf, base, &all, MAX_MESSAGES - rows.len())? {
+                if taken < MAX_BYTES {
+                    taken += row.span.size;
+                    rows.push((row, base));
+                }
+            }
+            if taken >= MAX_BYTES || rows.len() == MAX_MESSAGES {
+                break;
+            }
+        }
         let messages = self.fetch_rows(&rows, true)?;
 
         let _carrying = self.carrying.write();

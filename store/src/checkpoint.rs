@@ -12,14 +12,15 @@ use crate::format::{seal, unseal};
 use crate::ledger::{Ledger, Log};
 use crate::{State, layout};
 
-pub(crate) const VERSION: u64 = 4;
+pub(crate) const VERSION: u64 = 5;
 
 pub(crate) fn encode<S: State>(ledger: &Ledger<S>) -> Vec<u8> {
     seal(VERSION, codec::encode(&(ledger.log_id, &ledger.log, ledger.state.snapshot())))
 }
 
 fn decode<S: State>(bytes: &[u8]) -> Option<Ledger<S>> {
-    let (log_id, log, records): (u64, Log, Vec<S::Record>) = codec::decode(unseal(VERSION, bytes)?).ok()?;
+    let (log_id, log, records): (u64, Log, Vec<S::Record>) =
+        codec::decode_large(unseal(VERSION, bytes)?).ok()?;
     if !log.is_plausible() || !records.iter().all(S::is_plausible) {
         return None;
     }

@@ -79,9 +79,10 @@ impl<S: State> Store<S> {
             Some(contents) => contents.runs.iter().map(|(base, run)| (run.floor, *base)).collect(),
             None => return Ok(Shelved::default()),
         };
+        runs.retain(|(floor, _)| *floor < read.ranks.end);
         runs.sort_unstable();
         let (mut rows, mut ranks) = (Vec::<(HeldRow, LogPosition)>::new(), read.ranks.clone());
-        for (_, base) in runs.into_iter().take_while(|(floor, _)| *floor < read.ranks.end) {
+        for (_, base) in runs {
             let found = self.unsettled_rows(read.shelf, base, &ranks, read.max_messages + 1)?;
             if !found.is_empty() {
                 rows.extend(found.into_iter().map(|row| (row, base)));

@@ -152,7 +152,7 @@ impl<S: State> Ledger<S> {
 
     pub fn add_message(&mut self, position: LogPosition, size: usize, place: &Place, digest: Digest<'_>) {
         let Log { queues, closed, open_base, .. } = &mut self.log;
-        queues.advance(place).place_in(*open_base, closed.back().map(|segment| segment.base), position);
+        queues.add(place, *open_base, closed.back().map(|segment| segment.base), position);
         let span = self.enter(position, size, place.time);
         self.log.last_born = self.log.last_born.max(digest.born_at);
         self.open_index.add(span, place, digest);

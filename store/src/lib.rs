@@ -51,11 +51,12 @@ pub use backup::{Backup, back_up, restore};
 pub use cut::{cut, erase, log_id};
 pub use error::{Damage, Error, WriteError};
 pub use format::{
-    BatchPayload, Fate, Hold, Outcome, Purpose, Rank, Shelf, Ticket, seal, unseal, unseal_unless_newer,
+    BatchPayload, Fate, Hold, Outcome, Purpose, Rank, Shelf, Ticket, seal, text_hash, unseal,
+    unseal_unless_newer,
 };
 pub use frames::Frames;
 pub use held::{Held, ShelfRead, Shelved};
-pub use index::{Digest, text_hash};
+pub use index::Digest;
 pub use ledger::State;
 pub use lookup::Search;
 pub use maintenance::Maintenance;

@@ -245,7 +245,7 @@ impl<S: State> Store<S> {
         Ok(entry.map_or(bounds.next, |entry| entry.offset.min(bounds.next)))
     }
 
-    /// Those that hold its messages, oldest first.
+    /// Those that may hold its messages, oldest first.
     pub(crate) fn segments_of(&self, queue: QueueKey) -> Vec<Segment> {
         let log = &self.core.lock().ledger.log;
         let runs = log.queues.0.get(&queue).into_iter().flat_map(|queue| &queue.runs);

@@ -3,6 +3,7 @@
 //! Nothing acknowledged depends on it, so whatever fails here is simply tried again.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use apogee_common::{LogPosition, Timestamp};
 
@@ -13,6 +14,9 @@ use crate::retention::Retention;
 use crate::witness::Witness;
 use crate::{Error, State, Store, layout};
 
+/// A sweep visits every held poll, under the sequencer's lock.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+
 pub struct Maintenance<S> {
     store: Arc<Store<S>>,
     checkpoints: Checkpoints,
@@ -20,6 +24,7 @@ pub struct Maintenance<S> {
     /// Segments whose index has not been looked at since the start.
     unchecked: Vec<LogPosition>,
     witnessed: LogPosition,
+    swept_at: Timestamp,
     /// The log's end when it was last seen to move, and when that was.
     activity: (LogPosition, Timestamp),
 }
@@ -35,6 +40,7 @@ impl<S: State> Maintenance<S> {
             retention: Retention::default(),
             unchecked,
             witnessed: LogPosition(0),
+            swept_at: Timestamp(0),
             activity: Default::default(),
         }
     }
@@ -85,7 +91,10 @@ impl<S: State> Maintenance<S> {
             tracing::info!("the disk has room again, and sends are accepted");
         }
         let mut core = store.core.lock();
-        core.waiters.sweep();
+        if !(self.swept_at..self.swept_at + SWEEP_INTERVAL).contains(&now) {
+            core.waiters.sweep();
+            self.swept_at = now;
+        }
         let (end, open_bytes) = (core.end, core.end - core.ledger.log.open_base);
         let unchecked = self.unchecked.pop();
         let to_check = unchecked.filter(|base| core.ledger.is_sealed(*base));

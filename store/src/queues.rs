@@ -10,6 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::format::Place;
 
+/// The queues share so many runs, and each has between these numbers. Or else quiet ones would grow with the log.
+const SHARED_RUNS: usize = 1 << 20;
+const RUNS_PER_QUEUE: (usize, usize) = (8, 64);
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bounds {
     /// The first offset that is retained.
@@ -21,12 +25,14 @@ pub struct Bounds {
     pub last: Timestamp,
 }
 
-/// Consecutive segments that all hold messages of one queue. A busy queue has one, however long the log is.
+/// Consecutive segments that hold messages of one queue. A busy queue has one, however long the log is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Run {
     pub segments: RangeInclusive<LogPosition>,
     /// One past the run's last offset.
     pub end: QueueOffset,
+    /// It was made of several, so some of its segments hold nothing of the queue.
+    pub has_gaps: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -57,6 +63,33 @@ impl Queues {
         queue.bounds.next = place.offset + u64::from(place.count);
         queue.bounds.last = place.time;
         queue
+    }
+
+    /// The same for a message at `position` in the open segment, which follows the segment at `previous`.
+    pub fn add(
+        &mut self,
+        place: &Place,
+        open: LogPosition,
+        previous: Option<LogPosition>,
+        position: LogPosition,
+    ) {
+        let queues = self.0.len();
+        let queue = self.advance(place);
+        queue.last_position = position;
+        let end = queue.bounds.next;
+        match queue.runs.last_mut() {
+            Some(run) if *run.segments.end() == open || Some(*run.segments.end()) == previous => {
+                (run.segments, run.end) = (*run.segments.start()..=open, end);
+            }
+            _ => {
+                while queue.runs.len()
+                    >= (SHARED_RUNS / queues.max(1)).clamp(RUNS_PER_QUEUE.0, RUNS_PER_QUEUE.1)
+                {
+                    queue.join_nearest_runs();
+                }
+                queue.runs.push(Run { segments: open..=open, end, has_gaps: false });
+            }
+        }
     }
 
     pub fn restate(&mut self, queue: QueueKey, stated: Bounds) {
@@ -90,15 +123,39 @@ impl Queues {
 }
 
 impl Queue {
-    /// Notes a message in the open segment, which follows the segment at `previous`.
-    pub fn place_in(&mut self, open: LogPosition, previous: Option<LogPosition>, position: LogPosition) {
-        self.last_position = position;
-        let end = self.bounds.next;
-        match self.runs.last_mut() {
-            Some(run) if *run.segments.end() == open || Some(*run.segments.end()) == previous => {
-                *run = Run { segments: *run.segments.start()..=open, end };
+    fn join_nearest_runs(&mut self) {
+        let span = |second: &usize| {
+            self.runs[*second].segments.end().0.saturating_sub(self.runs[second - 1].segments.start().0)
+        };
+        let second = (1..self.runs.len()).min_by_key(span).expect("it has several runs");
+        let (Run { segments, end, .. }, first) = (self.runs.remove(second), &mut self.runs[second - 1]);
+        *first = Run { segments: *first.segments.start()..=*segments.end(), end, has_gaps: true };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use apogee_common::QueueId;
+
+    use super::*;
+
+    #[test]
+    fn a_quiet_queue_has_few_runs_however_long_the_log_and_fewer_among_many_queues() {
+        let place = |queue, offset| Place {
+            queue: QueueKey { topic: TopicId(1), queue: QueueId(queue) },
+            offset: QueueOffset(offset),
+            count: 1,
+            time: Timestamp(0),
+        };
+        let runs_among = |others| {
+            let mut queues = Queues::default();
+            (1..=others).for_each(|other| _ = queues.advance(&place(other, 0)));
+            for offset in 0..1000 {
+                let open = LogPosition(10 * offset + 1);
+                queues.add(&place(0, offset), open, Some(LogPosition(10 * offset)), open);
             }
-            _ => self.runs.push(Run { segments: open..=open, end }),
-        }
+            queues.0[&place(0, 0).queue].runs.len()
+        };
+        assert_eq!([runs_among(0), runs_among(100_000)], [64, 10]);
     }
 }

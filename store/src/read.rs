@@ -276,7 +276,10 @@ impl<S: State> Store<S> {
 
         // A consumer is usually where the last one was, or in the segment after that.
         let mut candidates = run.segments.clone();
-        let mut next = self.pivot(&candidates, Some(hint));
+        // A segment with nothing of the queue does not say on which side to look, so gaps are searched in order.
+        let in_order = |candidates: &RangeInclusive<_>| run.has_gaps.then_some(*candidates.start());
+        let guess = Some(hint).filter(|hint| candidates.contains(hint)).or(in_order(&candidates));
+        let mut next = self.pivot(&candidates, guess);
         while let Some(base) = next {
             let (plan, _) = probe(base)?;
             candidates = match plan.first {
@@ -292,7 +295,7 @@ impl<S: State> Store<S> {
                 Some(_) => *candidates.start()..=LogPosition(base.0 - 1),
                 None => base + 1..=*candidates.end(),
             };
-            next = self.pivot(&candidates, (base == hint).then_some(base + 1));
+            next = self.pivot(&candidates, in_order(&candidates).or((base == hint).then_some(base + 1)));
         }
 
         // No index has the offset. A salvage gave it up, unless an index was rebuilt from damaged bytes.

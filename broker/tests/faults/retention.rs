@@ -106,6 +106,25 @@ fn messages_are_found_by_key_time_and_position_in_every_segment() {
 }
 
 #[test]
+fn a_queue_that_is_in_too_many_stretches_of_the_log_to_list_is_still_read_from_anywhere() {
+    let (mut rig, mut random) = (Rig::new(), fastrand::Rng::with_seed(1));
+    let mut sent = Vec::new();
+    for number in 0..150 {
+        sent.push(rig.send("orders", 0, &body(number, 10)).unwrap());
+        for _ in 0..random.usize(1..4) {
+            rig.send("others", 0, &body("filler", 6000)).unwrap();
+            rig.tidy();
+        }
+    }
+    let rig = Rig::open(&rig.close(), options()).unwrap();
+    assert_eq!(rig.consume("orders", 0).0, sent);
+    let backwards = sent.iter().rev().cloned();
+    for message in backwards.chain((0..150).map(|_| random.choice(&sent).unwrap().clone())) {
+        assert_eq!(decode(&rig.pull("orders", 0, message.offset).unwrap().records)[0], message);
+    }
+}
+
+#[test]
 fn store_times_never_run_backwards() {
     let mut rig = Rig::new();
     for second in [10, 5] {

@@ -9,7 +9,7 @@ use apogee_common::LogPosition;
 
 use super::{crc_in_context, u16_at, u32_at, u64_at};
 
-/// A later version may change anything but the magic, the header CRC's rule, and the place of this number.
+/// A later version keeps the first 24 bytes of a header, and its CRC's rule, so that this one can refuse it by name.
 pub(crate) const FORMAT_VERSION: u16 = 1;
 /// Far more than can have been acknowledged and then lost.
 pub(crate) const SKIP_DISTANCE: u64 = 1 << 40;

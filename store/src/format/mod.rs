@@ -21,6 +21,11 @@ pub(crate) use record::{Envelope, Place, Record, kind};
 /// No offset or position that is read may reach this, so adding to one cannot overflow. Clients take both as signed.
 pub(crate) const MAX_NUMBER: u64 = 1 << 63;
 
+/// How indexes, trailers and leases know a tag or a key. Two texts can share a hash, so readers check the message itself.
+pub fn text_hash(text: &[u8]) -> u32 {
+    crc32fast::hash(text)
+}
+
 pub(crate) fn u16_at(bytes: &[u8], at: usize) -> u16 {
     u16::from_le_bytes(*bytes[at..].first_chunk().expect("the caller checked the length"))
 }

@@ -90,3 +90,10 @@ fn fates_are_pinned() {
     assert_eq!(hex(&codec::encode(&outcomes)), "0001020304050607");
     assert_eq!(hex(&codec::encode(&[Redriven, Discarded, Expired, Superseded])), "090a0b0c");
 }
+
+#[test]
+fn the_hash_of_a_text_and_the_flags_of_a_skip_are_pinned() {
+    assert_eq!(text_hash(b"123456789"), 0xCBF4_3926);
+    assert_eq!([1 << 40, 1 << 43, u64::MAX].map(flag::skipping), [0x0002, 0x0302, 0x0F02]);
+    assert_eq!([0x0001, 0x0003, 0x0303].map(flag::skipped), [0, 1 << 40, 1 << 43]);
+}

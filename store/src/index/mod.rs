@@ -13,12 +13,7 @@ pub(crate) use open::OpenIndex;
 pub(crate) use rows::{Entry, HeldRow, KeyRow, QueueRow, SpanRow};
 pub(crate) use sealed::{IndexError, SealedIndex};
 
-use crate::format::Record;
-
-/// How indexes know a tag or a key. Two texts can share a hash, so readers check the message itself.
-pub fn text_hash(text: &[u8]) -> u32 {
-    crc32fast::hash(text)
-}
+use crate::format::{Record, text_hash};
 
 /// What the index needs to know about a message, or about all those of a batch.
 #[derive(Clone, Copy, Debug, Default)]
