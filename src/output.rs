@@ -94,3 +94,8 @@ pub fn progress(length: u64, template: &str) -> ProgressBar {
     ProgressBar::new(length)
         .with_style(ProgressStyle::with_template(template).expect("our templates are valid"))
 }
+
+/// "1 message", "2 messages".
+pub fn count(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,10 +1,11 @@
 //! The parts of a broker, and the two ways that its calls reach the store.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use apogee_common::{LogPosition, machine, names};
-use apogee_store::{Damage, Sequencer, Store};
+use apogee_common::{LogPosition, Timestamp, machine, names};
+use apogee_store::{Damage, Sequencer, Shelf, Store};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
@@ -49,6 +50,8 @@ pub struct Broker {
     pub(crate) desks: Desks,
     pub(crate) renewals: Renewals,
     pub(crate) agenda: Agenda,
+    /// No dead letter on each shelf was stored before this, so until that expires none has to be read.
+    pub(crate) oldest_dead: Mutex<BTreeMap<Shelf, Timestamp>>,
     pub(crate) outcome_locks: OutcomeLocks,
     pub(crate) watch: tokio::sync::Mutex<Watch>,
     pub(crate) inflating: Semaphore,
@@ -79,6 +82,7 @@ impl Broker {
             desks: Desks::default(),
             renewals: Renewals::default(),
             agenda: Agenda::default(),
+            oldest_dead: Mutex::default(),
             outcome_locks: OutcomeLocks::default(),
             watch: tokio::sync::Mutex::default(),
             inflating: Semaphore::new(MAX_INFLATING),

@@ -88,14 +88,22 @@ impl Broker {
     /// A group whose dead letters cannot be read does not keep the others' from expiring.
     pub async fn expire_dead_letters(&self, now: Timestamp) -> Result<(), Error> {
         let shelves: Vec<_> = self.store.sequencer().stocks(Purpose::DeadLetter).collect();
+        let (known, retention) =
+            (std::mem::take(&mut *self.oldest_dead.lock()), self.dead_letter_retention());
         let mut result = Ok(());
         for (shelf, _) in shelves {
-            result = result.and(self.expire_shelf(shelf, now).await);
+            let oldest = match known.get(&shelf) {
+                Some(since) if *since + retention > now => Ok(Some(*since)),
+                _ => self.expire_shelf(shelf, now).await,
+            };
+            result =
+                result.and(oldest.map(|since| self.oldest_dead.lock().extend(since.map(|it| (shelf, it)))));
         }
         result
     }
 
-    async fn expire_shelf(&self, shelf: Shelf, now: Timestamp) -> Result<(), Error> {
+    /// Returns when the oldest that stays was stored.
+    async fn expire_shelf(&self, shelf: Shelf, now: Timestamp) -> Result<Option<Timestamp>, Error> {
         // Mostly the oldest has not expired, and is all that has to be read.
         let mut max_messages = 1;
         loop {
@@ -108,7 +116,7 @@ impl Broker {
             let oldest = self.read_disk(move |store| store.read_shelf(&read)).await?.messages;
             let expired = oldest.iter().take_while(|held| self.expiry(held) <= now).count();
             if expired == 0 {
-                return Ok(());
+                return Ok(oldest.first().map(|held| held.hold.since));
             }
             self.decide(|turn| {
                 turn.admit_change()?;

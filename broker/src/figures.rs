@@ -9,7 +9,7 @@ use apogee_common::{Timestamp, names};
 use apogee_store::{Purpose, Rank, Shelf};
 
 use crate::held::first_in;
-use crate::{Broker, Error, Rates, Selector};
+use crate::{Broker, Dating, Error, Rates, Selector};
 
 const MAX_STEPS: usize = 1000;
 const COUNTING_LIMIT: Duration = Duration::from_secs(1);
@@ -18,9 +18,9 @@ const MAX_SHELVES_READ: usize = 16;
 
 impl Broker {
     /// With each group's row, which the lag is added up from.
-    pub async fn figures(&self, now: Timestamp) -> Result<(Figures, Vec<GroupRow>), Error> {
+    pub async fn figures(&self, dating: Dating, now: Timestamp) -> Result<(Figures, Vec<GroupRow>), Error> {
         let usage = self.read_disk(|store| store.usage()).await?;
-        let (groups, is_whole) = self.survey_groups(&Selector::ALL, now).await;
+        let (groups, is_whole) = self.survey_groups(&Selector::ALL, dating, now).await;
         let (traffic, timers_late_ms) = (&self.traffic, self.timers_late_by(now).await);
         let load = |count: &AtomicU64| count.load(Ordering::Relaxed);
         let turn = self.store.sequencer();

@@ -1,10 +1,12 @@
 //! What a set still holds that someone would miss, were it removed.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use apogee_common::{QueueId, names};
 use apogee_store::{Bounds, Purpose};
 
 use crate::transactions::PURPOSES;
-use crate::{Broker, Error};
+use crate::{Broker, Catalog, Error};
 
 const MAX_LISTED: usize = 20;
 
@@ -27,7 +29,8 @@ impl Broker {
                     found.push((stock.count, format!("{what} of `{topic}`")));
                 }
             }
-            for (id, name) in &catalog.topic_names {
+            let mut readers = self.groups_by_topic(catalog);
+            for name in catalog.topic_names.values() {
                 if self.is_always_routed(name) || name.starts_with(names::DEAD_LETTER_PREFIX) {
                     continue;
                 }
@@ -43,9 +46,7 @@ impl Broker {
                     };
                     queues.map(unread).sum()
                 };
-                let readers = catalog.readers_of(*id).filter(|group| catalog.groups.contains_key(*group));
-                let mut groups = self.members.lock().groups_of(name);
-                groups.extend(readers.cloned());
+                let groups = readers.remove(name.as_str()).unwrap_or_default();
                 if groups.is_empty() {
                     found.push((unread_by(""), format!("messages of `{name}` that no group has read")));
                 }
@@ -66,5 +67,19 @@ impl Broker {
                 .collect())
         })
         .await
+    }
+
+    /// Those that exist and have offsets in it, and those that subscribe to it.
+    fn groups_by_topic<'a>(&self, catalog: &'a Catalog) -> BTreeMap<&'a str, BTreeSet<&'a str>> {
+        let (members, mut found) = (self.members.lock(), BTreeMap::<_, BTreeSet<_>>::new());
+        for group in catalog.groups.keys() {
+            let subscribed = members.of(group).flat_map(|member| member.subscriptions.keys());
+            let subscribed = subscribed.filter_map(|topic| Some(&catalog.topics.get(topic)?.id));
+            let read = catalog.readings.get(group).into_iter().flat_map(BTreeMap::keys);
+            for topic in read.chain(subscribed).filter_map(|id| catalog.topic_names.get(id)) {
+                found.entry(topic.as_str()).or_default().insert(group.as_str());
+            }
+        }
+        found
     }
 }

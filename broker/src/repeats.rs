@@ -53,9 +53,13 @@ pub(crate) fn is_on(config: &Config, topic: &TopicConfig) -> bool {
     switch(&topic.attributes, ATTRIBUTE).unwrap_or(config.deduplicate_sends)
 }
 
+/// It is logged, so it never changes.
 pub(crate) fn fingerprint(topic: TopicId, payload: &[u8]) -> Fingerprint {
-    let seed = xxh3_64_with_seed(property(payload, properties::UNIQUE_ID), topic.0.into());
-    let hash = xxh3_128_with_seed(content(payload).body, seed);
+    fingerprint_of(topic, property(payload, properties::UNIQUE_ID), content(payload).body)
+}
+
+fn fingerprint_of(topic: TopicId, unique_id: &[u8], body: &[u8]) -> Fingerprint {
+    let hash = xxh3_128_with_seed(body, xxh3_64_with_seed(unique_id, topic.0.into()));
     [hash as u64, (hash >> 64) as u64]
 }
 
@@ -106,6 +110,14 @@ impl Broker {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_fingerprint_is_pinned() {
+        assert_eq!(
+            fingerprint_of(TopicId(7), b"id", b"body"),
+            [0x3144_198E_BFE5_825D, 0x9FEE_40B1_A766_734A]
+        );
+    }
 
     #[test]
     fn a_send_is_known_until_the_window_or_the_count_ends() {

@@ -17,6 +17,13 @@ const MAX_QUEUES_DATED: usize = 256;
 /// Of all groups together. Past it, each has one.
 const MAX_DATED: usize = 4096;
 
+/// Whether to find when each group's oldest waiting message was stored, which reads an index for each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dating {
+    Wanted,
+    Skipped,
+}
+
 /// The first `limit` names after `after` that contain some text, in any letter case.
 #[derive(Clone, Copy, Debug)]
 pub struct Selector<'a> {
@@ -105,13 +112,14 @@ impl Broker {
     }
 
     pub async fn group_rows(&self, selector: &Selector<'_>, now: Timestamp) -> Vec<GroupRow> {
-        self.survey_groups(selector, now).await.0
+        self.survey_groups(selector, Dating::Wanted, now).await.0
     }
 
     /// Also says whether it looked at every queue.
     pub(crate) async fn survey_groups(
         &self,
         selector: &Selector<'_>,
+        dating: Dating,
         now: Timestamp,
     ) -> (Vec<GroupRow>, bool) {
         self.log_noted_offsets();
@@ -126,20 +134,24 @@ impl Broker {
             }
             row.lag = row.lag.filter(|_| !survey.is_spent()).map(|_| lags.iter().map(Lag::waiting).sum());
             lags.sort_by_key(|lag| u64::MAX - lag.waiting());
-            lags.truncate(if row.lag.is_some() { undated.clamp(1, MAX_QUEUES_DATED) } else { 0 });
+            lags.truncate(if row.lag.is_some() && dating == Dating::Wanted {
+                undated.clamp(1, MAX_QUEUES_DATED)
+            } else {
+                0
+            });
             undated = undated.saturating_sub(lags.len());
             to_date.push(lags);
             rows.push(row);
             tokio::task::consume_budget().await;
         }
         // Lag is most wanted when something is wrong, so an unreadable index only costs it its age.
-        let dating = self.read_disk(move |store| {
+        let reading = self.read_disk(move |store| {
             let oldest = |lags: Vec<Lag>| {
                 lags.iter().filter_map(|lag| store.time_at(lag.queue, lag.oldest()).ok()?).min()
             };
             Ok(Vec::from_iter(to_date.into_iter().map(oldest)))
         });
-        for (row, since) in rows.iter_mut().zip(dating.await.unwrap_or_default()) {
+        for (row, since) in rows.iter_mut().zip(reading.await.unwrap_or_default()) {
             row.waiting_since = since;
         }
         (rows, !survey.is_spent())

@@ -166,7 +166,13 @@ impl Session {
     /// Counts a membership against this connection's limits.
     fn admit(&self, group: &str, member: &Member) -> Result<(), Error> {
         names::check_group(group)?;
-        let mut joined = self.joined.lock();
+        let joined = &mut *self.joined.lock();
+        if joined.groups.len() >= MAX_GROUPS_PER_SESSION && !joined.groups.contains_key(group) {
+            // Its client may have left some, on any connection.
+            let members = self.broker.members.lock();
+            joined.groups.retain(|group, _| members.client_id(group, self.id).is_some());
+            joined.bytes = joined.groups.values().sum();
+        }
         let (before, bytes) = (joined.groups.get(group), member.subscribed_bytes());
         let total = joined.bytes - before.unwrap_or(&0) + bytes;
         let (what, limit) = if before.is_none() && joined.groups.len() >= MAX_GROUPS_PER_SESSION {

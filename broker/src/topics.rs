@@ -9,12 +9,14 @@ use crate::config::{MAX_ATTRIBUTE_BYTES, MAX_QUEUES, MAX_TOPICS};
 use crate::error::quoted;
 use crate::{Broker, Change, Error, members, pop, repeats};
 
-/// The attributes that mean something to us. Any other is only kept.
+/// For the attributes of later releases.
+const RESERVED_PREFIX: &str = "apogee.";
 const SWITCHES: [&str; 3] = [repeats::ATTRIBUTE, members::STRICT, pop::UNORDERED];
 
 /// The attribute that gives a topic a lower limit than the broker's `max_message_size`.
 pub(crate) const MAX_BYTES_ATTRIBUTE: &str = "max.message.bytes";
 
+pub const NO_COMPACTION: &str = "Apogee has no compacted topics; `cleanup.policy` can only be `delete`";
 pub const NO_LITE: &str = "Apogee has no lite topics; use a FIFO topic with a message group, or a filter";
 
 /// Attributes to set, and with `None` to remove. Those that it does not name stay.
@@ -26,24 +28,10 @@ impl AttributePatch {
         let mut attributes = attributes.cloned().unwrap_or_default();
         for (key, value) in self.0 {
             match value {
-                Some(value)
-                    if SWITCHES.contains(&&*key) && !["true", "false"].contains(&&*value.to_lowercase()) =>
-                {
-                    return Err(Error::Invalid(format!(
-                        "the attribute `{key}` is true or false, not `{}`",
-                        quoted(&value)
-                    )));
+                Some(value) => {
+                    check_attribute(&key, &value).map_err(Error::Invalid)?;
+                    attributes.insert(key, value)
                 }
-                Some(value) if key == MessageType::ATTRIBUTE && value.eq_ignore_ascii_case("LITE") => {
-                    return Err(Error::Invalid(NO_LITE.into()));
-                }
-                Some(value) if key == MAX_BYTES_ATTRIBUTE && value.parse::<usize>().is_err() => {
-                    return Err(Error::Invalid(format!(
-                        "the attribute `{key}` is a number of bytes, not `{}`",
-                        quoted(&value)
-                    )));
-                }
-                Some(value) => attributes.insert(key, value),
                 None => attributes.remove(&key),
             };
         }
@@ -53,6 +41,26 @@ impl AttributePatch {
         }
         Ok(attributes)
     }
+}
+
+/// One that means nothing to us is kept, and can never come to mean anything: an upgrade would change what it does.
+fn check_attribute(key: &str, value: &str) -> Result<(), String> {
+    let is = |word: &str| value.eq_ignore_ascii_case(word);
+    let needs = |what| format!("the attribute `{key}` is {what}, not `{}`", quoted(value));
+    Err(match key {
+        _ if SWITCHES.contains(&key) && !is("true") && !is("false") => needs("true or false"),
+        MAX_BYTES_ATTRIBUTE if value.parse::<usize>().is_err() => needs("a number of bytes"),
+        MessageType::ATTRIBUTE if is("LITE") => NO_LITE.into(),
+        "cleanup.policy" if !is("delete") => NO_COMPACTION.into(),
+        "reserve.time" if is("-1") => return Ok(()),
+        "reserve.time" | "retention.ms" => {
+            format!("a topic cannot have a `{key}` of its own; all have the broker's `retention`")
+        }
+        _ if key.starts_with(RESERVED_PREFIX) => {
+            format!("this Apogee has no attribute `{}`, and `{RESERVED_PREFIX}` is reserved", quoted(key))
+        }
+        _ => return Ok(()),
+    })
 }
 
 /// One of the [`SWITCHES`], or `None` if it is not set.

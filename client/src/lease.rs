@@ -167,3 +167,16 @@ impl Lease {
 fn failure(error: impl Display) -> Command {
     Command::request(request::NACK).field("error", reason(error).unwrap_or_default())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Programs pass these to each other, whatever their versions.
+    #[test]
+    fn the_text_of_a_lease_is_pinned() {
+        let Place { set, group, topic, queue, offset, ticket } =
+            Place::parse("ZyB0IDEgMiAzIGEgc2V0").unwrap();
+        assert_eq!((&*group, &*topic, queue, offset, ticket, &*set), ("g", "t", 1, 2, 3, "a set"));
+    }
+}

@@ -135,6 +135,7 @@ impl Resource {
     }
 }
 
+/// Rules in the log are read through this too, so it can never become stricter.
 impl FromStr for Resource {
     type Err = String;
 

@@ -8,9 +8,8 @@ use serde::{Deserialize, Serialize};
 
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-        #[serde(transparent)]
         pub struct $name(pub $inner);
 
         impl fmt::Display for $name {
@@ -45,22 +44,42 @@ number! {
 }
 number! {
     /// Messages from the start of one queue.
+    #[derive(Serialize, Deserialize)]
     QueueOffset(u64)
 }
 number! {
     /// One life of a topic: a name that is deleted and created again gets a new id.
+    #[derive(Serialize, Deserialize)]
     TopicId(u32)
 }
 number! {
     /// A queue's number within its topic on one broker.
+    #[derive(Serialize, Deserialize)]
     QueueId(u32)
 }
 number! {
     /// Milliseconds since 1970, UTC.
+    #[derive(Serialize, Deserialize)]
     Timestamp(u64)
 }
 counts!(LogPosition);
 counts!(QueueOffset);
+
+/// In JSON it is text: after a restore it can pass 2⁵³, which many readers would round.
+impl Serialize for LogPosition {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        if to.is_human_readable() { to.collect_str(self) } else { to.serialize_u64(self.0) }
+    }
+}
+
+impl<'de> Deserialize<'de> for LogPosition {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        match from.is_human_readable() {
+            true => String::deserialize(from)?.parse().map(Self).map_err(serde::de::Error::custom),
+            false => u64::deserialize(from).map(Self),
+        }
+    }
+}
 
 /// One queue of one broker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

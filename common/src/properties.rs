@@ -42,6 +42,8 @@ pub const MAX_BYTES: usize = i16::MAX as usize;
 /// Left free among a new message's, for what a check, a retry or a listing adds to them.
 pub const SPARE_BYTES: usize = 384;
 
+/// For the system properties of later releases, which can then take no name that a user has.
+const RESERVED_PREFIX: &str = "__APOGEE_";
 const KEY_END: u8 = 1;
 const VALUE_END: u8 = 2;
 
@@ -97,7 +99,7 @@ pub fn is_system(name: &str) -> bool {
         "CONSUME_START_TIME",
         LITE_TOPIC,
     ];
-    NAMES.contains(&name)
+    NAMES.contains(&name) || name.starts_with(RESERVED_PREFIX)
 }
 
 /// Java's `String.hashCode`, by which RocketMQ knows a tag and its clients place a key.

@@ -224,9 +224,9 @@ impl Nameserver {
                 "`{name}` still holds {}; let those be consumed or settled, or give them up with --force",
                 leftovers.join("; ")
             )),
-            Phase::Removed => {
-                done(format!("`{name}` is removed. Its brokers can be stopped, and their data deleted."))
-            }
+            Phase::Removed => done(format!(
+                "`{name}` is removed. Its brokers can be stopped, and their `commitlog` folders deleted."
+            )),
             _ => Err(format!("another order for `{name}` came between; try again")),
         }
     }

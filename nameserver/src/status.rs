@@ -137,7 +137,7 @@ fn describe_running(
         node: node(identity.node, broker.address(from), state, Some(&broker.versions)),
         zone: identity.zone.clone(),
         in_sync: is_master || set.is_some_and(|set| set.in_sync.get(&identity.node) == Some(&identity.run)),
-        end: Some(status.tip.1.0),
+        end: Some(status.tip.1),
         lag_bytes: if is_master {
             Some(0)
         } else {

@@ -4,8 +4,8 @@ use anyhow::{Result, bail, ensure};
 use apogee_client::admin::{Admin, Election, Handover, Outcome};
 use serde_json::json;
 
-use super::{Cluster, local, spinner, status, values, working};
-use crate::output::{Output, printable};
+use super::{Cluster, local, spinner, status, working};
+use crate::output::{self, Output, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,9 +36,6 @@ enum Order {
     Handover {
         /// The set, which is its brokers' --name. Leave it out if there is only one
         set: Option<String>,
-        /// The same as SET
-        #[arg(long = "set", value_name = "SET", conflicts_with = "set")]
-        set_flag: Option<String>,
         /// The new master's id or address. Otherwise the nameservers choose
         #[arg(long, value_name = "NODE")]
         to: Option<String>,
@@ -106,8 +103,8 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
 async fn give(admin: &Admin, order: Order) -> Result<Outcome> {
     let _spinner = spinner("{spinner} waiting for the nameservers, {elapsed}");
     Ok(match order {
-        Order::Handover { set, set_flag, to } => {
-            let set = match set.or(set_flag) {
+        Order::Handover { set, to } => {
+            let set = match set {
                 Some(set) => set,
                 None => only_set(admin).await?,
             };
@@ -144,8 +141,8 @@ async fn share(admin: &Admin, set: &str, output: Output) -> Result<()> {
             (topics, groups) => {
                 format!(
                     "Gave {set} {} and {}.",
-                    values::count(topics, "topic"),
-                    values::count(groups, "group")
+                    output::count(topics, "topic"),
+                    output::count(groups, "group")
                 )
             }
         }

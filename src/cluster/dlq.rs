@@ -37,7 +37,7 @@ const LETTERS: Kind<7> = Kind {
     },
     json: |held| {
         json!({
-            "group": held.owner(),
+            "owner": held.owner(),
             "failed_attempts": held.failed_attempts(),
             "error": held.last_error(),
             "expires_at": held.due_at().map(values::time),
@@ -114,7 +114,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         }
         Action::Export(letters) => {
             let count = print(&admin, &letters, "", exported).await?;
-            eprintln!("{} exported.", values::count(count, LETTERS.noun));
+            eprintln!("{} exported.", output::count(count, LETTERS.noun));
             return Ok(());
         }
         Action::Redrive(choice) => (choice, admin::Action::Redrive, "redriven"),

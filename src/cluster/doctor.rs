@@ -5,7 +5,7 @@ use apogee_client::Error;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Cluster, spinner, values};
+use super::{Cluster, spinner};
 use crate::output::{self, Output, printable};
 
 #[derive(clap::Args)]
@@ -34,7 +34,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     if !printed.as_ref().is_err_and(output::reader_left) {
         printed?;
     }
-    ensure!(findings.is_empty(), "found {}", values::count(findings.len() as u64, "problem"));
+    ensure!(findings.is_empty(), "found {}", output::count(findings.len() as u64, "problem"));
     Ok(())
 }
 

@@ -55,8 +55,8 @@ pub struct Args {
     #[arg(long, value_name = "OUTCOME")]
     transaction: Option<Outcome>,
     /// The producer group that the broker asks about a pending half message [default: apogee-cli]
-    #[arg(short, long, requires = "transaction")]
-    group: Option<String>,
+    #[arg(long, value_name = "GROUP", requires = "transaction")]
+    producer_group: Option<String>,
     #[command(flatten)]
     cluster: Cluster,
 }
@@ -77,7 +77,7 @@ type Bodies = LocalBoxStream<'static, Result<(u64, Bytes)>>;
 pub async fn run(mut args: Args, output: Output) -> Result<()> {
     let mut producer = args.cluster.connect().await?.producer(&args.topic);
     if args.transaction.is_some() {
-        let group = args.group.as_deref().unwrap_or(DEFAULT_PRODUCER_GROUP);
+        let group = args.producer_group.as_deref().unwrap_or(DEFAULT_PRODUCER_GROUP);
         producer = producer.checker(group, async |_| Verdict::Unknown);
     }
     let producer = producer.await?;
@@ -131,7 +131,7 @@ pub async fn run(mut args: Args, output: Output) -> Result<()> {
         output::line(output::table(["ID", "QUEUE", last], rows))
             .or_else(|e| (failed > 0).then_some(()).ok_or(e))?;
     }
-    let summary = format!("{} to {}", values::count(sent, "message"), args.topic);
+    let summary = format!("{} to {}", output::count(sent, "message"), args.topic);
     let last = last.with_context(|| format!("stopped after sending {summary}"))?;
     if failed > 0 {
         bail!("{failed} failed; sent {summary}, and nothing after {unit} {last}");

@@ -11,7 +11,7 @@ use indicatif::ProgressBar;
 use serde_json::json;
 
 use super::held::{self, Name};
-use super::{spinner, values};
+use super::spinner;
 use crate::output::{self, Output, Rows};
 
 /// Requests that are out together, and so share the broker's syncs.
@@ -109,7 +109,7 @@ impl<'a> Settling<'a> {
     pub fn finish(mut self, worked: Result<()>) -> Result<()> {
         let flushed = self.rows.flush();
         self.progress.finish_and_clear();
-        let summary = format!("{} {}", values::count(self.done, self.noun), self.result);
+        let summary = format!("{} {}", output::count(self.done, self.noun), self.result);
         if self.done + self.failed == 0 {
             worked?;
         } else {

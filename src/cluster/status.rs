@@ -33,7 +33,7 @@ fn set_json(set: &BrokerSet) -> Value {
         let mut value = node_json(&replica.node);
         value["zone"] = json!(replica.zone);
         value["in_sync"] = json!(replica.in_sync);
-        value["end"] = json!(replica.end);
+        value["end"] = json!(replica.end.map(apogee_common::LogPosition));
         value["lag_bytes"] = json!(replica.lag_bytes);
         value["problem"] = json!(replica.problem);
         value

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::held::{self, Kind, ListArgs, Name};
 use super::settling::Settling;
 use super::{Cluster, values, working};
-use crate::output::Output;
+use crate::output::{self, Output};
 
 const TIMERS: Kind<4> = Kind {
     noun: "timer",
@@ -75,7 +75,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
             let cancelled =
                 working(async { client.producer(&topic).await?.cancel_by_key(&key).await }).await?;
             anyhow::ensure!(cancelled > 0, Name::Key(&key).missing(TIMERS.noun).unwrap_or_default());
-            let (count, names) = (values::count(cancelled, TIMERS.noun), sets.join(", "));
+            let (count, names) = (output::count(cancelled, TIMERS.noun), sets.join(", "));
             let text = || format!("{count} cancelled, on {names}. A set that is down keeps its timers.");
             output.print(&json!({ "cancelled": cancelled, "sets": sets }), text)
         }

@@ -32,7 +32,7 @@ const TRANSACTIONS: Kind<7> = Kind {
     },
     json: |held| {
         json!({
-            "group": held.owner(),
+            "owner": held.owner(),
             "state": held.state().to_string(),
             "checks": held.checks(),
             "next_check_at": held.due_at().filter(|_| held.state() == HeldState::Pending).map(values::time),
@@ -53,8 +53,8 @@ enum Action {
     /// List the transactions that are pending, parked or in conflict
     List {
         /// Only those of this producer group
-        #[arg(short, long)]
-        group: Option<String>,
+        #[arg(long, value_name = "GROUP")]
+        producer_group: Option<String>,
         /// Only those in this state
         #[arg(long, value_parser = PossibleValuesParser::new(["pending", "parked", "late-commit", "late-rollback"]))]
         state: Option<String>,
@@ -74,27 +74,27 @@ enum Action {
 struct Choice {
     #[command(flatten)]
     names: Names,
-    /// Every parked transaction of --group
-    #[arg(long, requires = "group")]
+    /// Every parked transaction of --producer-group
+    #[arg(long, requires = "producer_group")]
     parked: bool,
     /// Only those of this producer group
-    #[arg(short, long)]
-    group: Option<String>,
+    #[arg(long, value_name = "GROUP")]
+    producer_group: Option<String>,
 }
 
 pub async fn run(args: Args, output: Output) -> Result<()> {
     let admin = args.cluster.connect().await?.admin();
     let (choice, action, result) = match args.action {
-        Action::List { group, state, list } => {
+        Action::List { producer_group, state, list } => {
             let keep = state.map(|state| move |held: &HeldMessage| held.state().to_string() == state);
-            return list.run(&TRANSACTIONS, of(&admin, &group), keep, ready(Ok(())), output).await;
+            return list.run(&TRANSACTIONS, of(&admin, &producer_group), keep, ready(Ok(())), output).await;
         }
         Action::Commit(choice) => (choice, admin::Action::Commit, "committed"),
         Action::Rollback(choice) => (choice, admin::Action::Rollback, "rolled back"),
         Action::Recheck(choice) => (choice, admin::Action::Recheck, "to be checked again"),
     };
     let mut settling = Settling::new(&admin, action, TRANSACTIONS.noun, result, output);
-    let worked = settle(&mut settling, &choice, of(&admin, &choice.group), action).await;
+    let worked = settle(&mut settling, &choice, of(&admin, &choice.producer_group), action).await;
     settling.finish(worked)
 }
 
@@ -109,7 +109,7 @@ async fn settle(
     action: admin::Action,
 ) -> Result<()> {
     for name in choice.names.each() {
-        if let (Name::Id(id), None) = (name, &choice.group)
+        if let (Name::Id(id), None) = (name, &choice.producer_group)
             && settling.directly(id).await?
         {
             continue;

@@ -80,11 +80,6 @@ pub fn details<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String 
     rows.map(|(name, value)| format!("{name:width$}  {}", printable(value))).collect::<Vec<_>>().join("\n")
 }
 
-/// "1 message", "2 messages".
-pub fn count(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 /// A table's cell is never empty, so that its columns can be counted.
 pub fn or_dash(cell: String) -> String {
     if cell.is_empty() { "-".into() } else { cell }

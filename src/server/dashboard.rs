@@ -48,6 +48,11 @@ pub fn url(address: SocketAddr, door: &Door) -> String {
     format!("{}://{}", if door.needs_tls { "https" } else { "http" }, listen::dialable(address))
 }
 
+/// What to say after its [`url`], which names only loopback.
+pub fn reach(address: SocketAddr) -> &'static str {
+    if address.ip().is_unspecified() { " and on every other address" } else { "" }
+}
+
 pub async fn run(settings: Settings, output: Output) -> Result<()> {
     let mut signals = Signals::catch()?;
     let listener =
@@ -56,7 +61,11 @@ pub async fn run(settings: Settings, output: Output) -> Result<()> {
     let (door, needs_login) = (settings.security.door(None)?, settings.security.authenticates());
     tokio::spawn(door.clone().keep());
     let nameservers = listen::nameservers(&settings, &[]).join(",");
-    let greeting = format!("The dashboard of {nameservers} is at {}", url(listener.address, &door));
+    let greeting = format!(
+        "The dashboard of {nameservers} is at {}{}",
+        url(listener.address, &door),
+        reach(listener.address)
+    );
     let _ = output.print(&json!({ "http": [listener.address] }), || greeting);
     let stop = CancellationToken::new();
     let stopping = async {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use apogee_broker::{Broker, Replica, Selector};
+use apogee_broker::{Broker, Dating, Replica, Selector};
 use apogee_common::Timestamp;
 use apogee_common::latency::{BOUNDS_US, Latencies};
 use apogee_common::net::Budget;
@@ -95,7 +95,7 @@ impl Metrics {
         self.each("replica_lag_bytes", "What a slave has yet to confirm", "slave", lags);
         // What cannot be read is left out, and never given as zero.
         let Some(broker) = replica.broker() else { return };
-        let Ok((figures, groups)) = broker.figures(now).await else { return };
+        let Ok((figures, groups)) = broker.figures(Dating::Wanted, now).await else { return };
         self.add_traffic(&figures);
         // A slave has the same state, which would be counted twice.
         if health.is_master {

@@ -115,6 +115,7 @@ pub async fn run(role: Role, mut settings: Settings, on_ready: impl FnOnce(&Read
         let (opened, recovered) =
             open_replica(role, &settings, (access, &door), disk, &broker_listeners, nameservers.clone())
                 .await?;
+        settings.security.check_users(opened.gate().has_users())?;
         let gateway = Gateway::new(opened.clone(), door, &nameservers, users.clone());
         parts.spawn(run_broker(opened.clone(), recovered, broker_listeners, gateway.clone(), stop.clone()));
         stop.run_until_cancelled(node.replica.get_or_init(|| opened).settled(SETTLE_LIMIT)).await;
@@ -281,9 +282,12 @@ fn describe(
             None => format!("  broker      {}{details}, {name} of {cluster}", main.address),
         });
     }
-    lines.extend(http.map(|http| match nameserver.is_empty() || broker.is_empty() {
-        true => format!("  metrics     {}/metrics", dashboard::url(http.address, door)),
-        false => format!("  dashboard   {}", dashboard::url(http.address, door)),
+    lines.extend(http.map(|http| {
+        let (url, reach) = (dashboard::url(http.address, door), dashboard::reach(http.address));
+        match nameserver.is_empty() || broker.is_empty() {
+            true => format!("  metrics     {url}/metrics{reach}"),
+            false => format!("  dashboard   {url}{reach}"),
+        }
     }));
     let first_nameserver = match settings.peers.is_empty() {
         true => listen::nameservers(settings, nameserver).swap_remove(0),

@@ -67,6 +67,16 @@ impl Security {
         self.authentication = self.authentication.or(data_dir.join(SECRET_FILE).exists().then_some(true));
     }
 
+    /// Nor does a log that has users open to everyone just because its secret was left behind.
+    pub fn check_users(&self, has_users: bool) -> Result<()> {
+        ensure!(
+            !has_users || self.authenticates() || self.authentication.is_some(),
+            "this log has users, but the cluster secret that opens their passwords is missing; give it as \
+             --cluster-secret-file. To let anyone do anything instead, add --authentication false"
+        );
+        Ok(())
+    }
+
     /// The flag with which a client trusts this node.
     pub fn trust_flag(&self) -> String {
         self.tls.ca.as_ref().map_or("--tls".into(), |ca| format!("--tls-ca {}", ca.display()))

@@ -11,7 +11,7 @@ use bytesize::ByteSize;
 use serde_json::json;
 
 use super::Reading;
-use crate::output::Output;
+use crate::output::{Output, count};
 use crate::secrets;
 
 fn time(at: apogee_common::Timestamp) -> String {
@@ -47,13 +47,16 @@ pub fn restore(from: &Path, data_dir: &Path, secret_file: Option<&Path>, output:
             (0, _) => "It has no users, and needs no key.".into(),
             (_, Some(_)) if unopened == 0 => "Give it that cluster secret, which opens its passwords and tokens.".into(),
             _ => format!(
-                "It needs the cluster secret that it had, for {sealed} passwords and tokens: give that as \
-                 --cluster-secret-file. A lone `apogee serve` kept it as cluster.secret in its data directory."
+                "It needs the cluster secret that it had, for {sealed} {}: give that as \
+                 --cluster-secret-file. A lone `apogee serve` kept it as cluster.secret in its data directory.",
+                if sealed == 1 { "password or token" } else { "passwords and tokens" }
             ),
         };
         format!(
-            "Restored {topics} topics and {groups} groups, as of {taken_at}. The log goes on in epoch {epoch}, from \
+            "Restored {} and {}, as of {taken_at}. The log goes on in epoch {epoch}, from \
              position {position}.\nStart a broker on {} under the set's old --name, and any other replicas empty.\n{keys}",
+            count(topics as u64, "topic"),
+            count(groups as u64, "group"),
             data_dir.display()
         )
     })?;

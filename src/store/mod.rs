@@ -109,14 +109,18 @@ fn verify(disk: &OsDisk, output: Output) -> Result<()> {
     })?;
     drop(reading);
     output.print(&found, || {
-        let (messages, bytes, segments) = (found.messages, ByteSize(found.bytes), found.segments);
+        let (messages, bytes, segments) = (
+            output::count(found.messages, "message"),
+            ByteSize(found.bytes),
+            output::count(found.segments as u64, "segment"),
+        );
         let verdict = if found.damage.is_empty() { "no damage" } else { "damaged" };
         let damage = found.damage.iter().map(ToString::to_string);
         let spoiled = found
             .to_rebuild
             .iter()
             .map(|file| format!("{file} is missing or spoiled; the broker rebuilds it"));
-        let summary = format!("{messages} messages, {bytes} in {segments} segments: {verdict}");
+        let summary = format!("{messages}, {bytes} in {segments}: {verdict}");
         damage.chain(spoiled).chain([summary]).collect::<Vec<_>>().join("\n")
     })?;
     ensure_undamaged(found.damage.len())

@@ -61,3 +61,18 @@ fn a_strict_group_refuses_a_member_that_disagrees() {
     wait_until("the refusal", || newcomer.read("stderr").contains("(code 16)"));
     assert_eq!(shell.json("group show billing")[0]["members"].as_array().unwrap().len(), 1);
 }
+
+#[test]
+fn an_attribute_that_would_not_be_honoured_is_refused() {
+    let server = Server::serve(&[]);
+    let shell = Shell(server.nameserver());
+    shell.text("topic create orders --attribute cleanup.policy=DELETE --attribute team=shop");
+    for (attribute, cause) in [
+        ("cleanup.policy=COMPACTION", "no compacted topics"),
+        ("reserve.time=48", "the broker's `retention`"),
+        ("retention.ms=1000", "the broker's `retention`"),
+        ("apogee.archive=true", "is reserved"),
+    ] {
+        shell.fails(&format!("topic update orders --attribute {attribute}"), cause);
+    }
+}

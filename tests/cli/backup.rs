@@ -102,7 +102,9 @@ fn a_restore_says_that_it_needs_the_cluster_secret_and_checks_one_that_it_is_giv
     fs::write(&other, "the-secret-of-another-cluster").unwrap();
 
     let said = shell.text(&restoring(&backup, &mut server));
-    assert!(said.contains("needs the cluster secret that it had, for 1 passwords"), "{said}");
+    assert!(said.contains("needs the cluster secret that it had, for 1 password or token"), "{said}");
+    server.args = vec!["serve".into()];
+    assert!(server.try_restart().is_err() && server.log().contains("this log has users"));
     let checking =
         |server: &mut Server, file| format!("{} --cluster-secret-file {file}", restoring(&backup, server));
     shell.fails(&checking(&mut server, &other), "does not open 1 of its 1");
@@ -120,7 +122,7 @@ fn nothing_is_overwritten_and_no_broker_starts_on_a_backup() {
     shell.fails(&format!("store backup {backup} --data-dir {data}"), "is not empty");
     shell.fails(&format!("store restore {backup} --data-dir {data}"), "is not empty");
     shell.fails(&format!("store restore {data} --data-dir {backup}-2"), "holds no backup");
-    assert!(shell.text(&format!("store verify --data-dir {backup}")).contains("1 messages"));
+    assert!(shell.text(&format!("store verify --data-dir {backup}")).contains("1 message,"));
 
     server.kill();
     fs::remove_dir_all(&data).unwrap();

@@ -54,7 +54,7 @@ fn status_shows_a_set_and_a_handover_moves_its_master() {
     assert_eq!(shell.json("cluster handover")[0]["changed"], true);
     let moved = nodes.wait_in_sync(SET, 3);
     assert!(moved.epoch > before.epoch && moved.master != before.master, "{moved:?}");
-    shell.text(&format!("cluster handover --set {SET} --to {}", master_address(&before)));
+    shell.text(&format!("cluster handover {SET} --to {}", master_address(&before)));
     assert_eq!(nodes.wait_in_sync(SET, 3).master, before.master);
     shell.text("send orders second --key k");
     assert_eq!(shell.text("consume orders --count 2"), "first\nsecond\n");

@@ -50,7 +50,7 @@ fn a_dead_letter_is_found_by_whatever_a_log_has_and_cannot_steer_the_terminal() 
 
     let letter = &shell.json("dlq list billing")[1];
     let expected = json!({
-        "id": sent["id"], "group": "billing", "topic": "orders", "failed_attempts": 2, "error": ERROR,
+        "id": sent["id"], "owner": "billing", "topic": "orders", "failed_attempts": 2, "error": ERROR,
         "tag": "card", "keys": ["order-42"], "properties": { "region": "eu" }, "body": "paid",
     });
     assert!(expected.as_object().unwrap().iter().all(|(name, value)| letter[name] == *value), "{letter}");

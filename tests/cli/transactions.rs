@@ -15,7 +15,9 @@ use crate::{Shell, has_row, text};
 const NO_CHECKS: [&str; 2] = ["--transaction-check-delay", "1h"];
 
 fn half(shell: Shell, body: &str, flags: &str) -> Value {
-    shell.json(&format!("send orders {body} --group shop --key {body} --transaction {flags}")).remove(0)
+    shell
+        .json(&format!("send orders {body} --producer-group shop --key {body} --transaction {flags}"))
+        .remove(0)
 }
 
 fn delivered(shell: Shell) -> Vec<String> {
@@ -46,23 +48,26 @@ fn a_half_message_is_delivered_only_if_it_is_committed() {
     shell.text("send orders f --transaction pending");
     assert_eq!(delivered(shell), ["a"]);
 
-    assert_eq!(shell.column("transaction list --group shop", "body"), ["c", "d", "e"]);
+    assert_eq!(shell.column("transaction list --producer-group shop", "body"), ["c", "d", "e"]);
     assert_eq!(shell.column("transaction list --key d", "body"), ["d"]);
-    let other = &shell.json("transaction list --group apogee-cli")[0];
+    let other = &shell.json("transaction list --producer-group apogee-cli")[0];
     let row = format!("{} apogee-cli orders pending 0 {} -", text(other, "id"), text(other, "stored_at"));
     assert!(has_row(&shell.text("transaction list --state pending"), &row));
     assert_eq!(shell.text("transaction list --state parked"), "No transactions.\n");
 
-    assert_eq!(shell.text("transaction rollback --parked --group shop"), "0 transactions rolled back.\n");
-    shell.fails(&format!("transaction commit {} --group other", text(&c, "offset_id")), "1 failed");
+    assert_eq!(
+        shell.text("transaction rollback --parked --producer-group shop"),
+        "0 transactions rolled back.\n"
+    );
+    shell.fails(&format!("transaction commit {} --producer-group other", text(&c, "offset_id")), "1 failed");
     let report = shell.text(&format!("transaction commit {}", text(&c, "id")));
     assert!(has_row(&report, &format!("{} committed", text(&c, "id"))), "{report}");
-    shell.text(&format!("transaction rollback {} --group shop", text(&d, "offset_id")));
+    shell.text(&format!("transaction rollback {} --producer-group shop", text(&d, "offset_id")));
     shell.text("transaction commit --key e");
     assert_eq!(delivered(shell), ["a", "c", "e"]);
     assert_eq!(shell.column("transaction list", "body"), ["f"]);
     shell.fails("transaction commit", "required");
-    shell.fails("transaction commit --parked", "--group");
+    shell.fails("transaction commit --parked", "--producer-group");
 }
 
 #[test]
@@ -128,13 +133,13 @@ fn parked_transactions_are_checked_again_on_request() {
             .await
             .unwrap()
     });
-    shell.text("send orders a b c --group shop --transaction pending");
+    shell.text("send orders a b c --producer-group shop --transaction pending");
     wait_until("all to be parked", || shell.json("transaction list --state parked").len() == 3);
     let parked = &shell.json("transaction list")[0];
     assert_eq!((&parked["checks"], &parked["next_check_at"]), (&2.into(), &Value::Null));
     assert!(shell.text(&format!("transaction rollback {}", text(parked, "id"))).contains("rolled back"));
 
     verdict.send_replace(Verdict::Commit);
-    assert_eq!(shell.json("transaction recheck --parked --group shop").len(), 2);
+    assert_eq!(shell.json("transaction recheck --parked --producer-group shop").len(), 2);
     wait_until("the checks to commit them", || delivered(shell) == ["b", "c"]);
 }

@@ -226,7 +226,7 @@ def test_a_forged_retry_shows_nothing_of_its_namesakes_life(scene: Scene, theirs
     at = direct.position_in(link.call(Ask.SEND, forged, b"sent").fields["msgId"])
 
     def positions(reply: Reply) -> set[int]:
-        return {event["position"] for event in json.loads(reply.body)["events"]}
+        return {int(event["position"]) for event in json.loads(reply.body)["events"]}
 
     assert positions(link.call(Ask.TIMELINE, {"offset": at})) == {at}
     assert positions(scene.do(Ask.TIMELINE, {"offset": at})) == {at, theirs.message.position}

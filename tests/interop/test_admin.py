@@ -54,7 +54,7 @@ def test_a_topic_keeps_its_attributes_through_changes(cluster: Cluster) -> None:
     fifo = {"message.type": "FIFO"}
     assert put(2, {"+message.type": "FIFO"}) == (2, 2, fifo)
     assert put(4, {}) == (4, 4, fifo)
-    assert put(4, {"+reserve.time": "48"}) == (4, 4, fifo | {"reserve.time": "48"})
+    assert put(4, {"+reserve.time": "-1"}) == (4, 4, fifo | {"reserve.time": "-1"})
     assert put(4, {"-reserve.time": ""}) == (4, 4, fifo)
 
 

@@ -42,6 +42,10 @@ def test_the_sdk() -> None:
     pin("sdk", surface.sdk())
 
 
+def test_what_is_stored_and_what_nodes_tell_each_other() -> None:
+    pin("formats", surface.formats())
+
+
 def test_the_metrics(tmp_path: Path) -> None:
     with servers.replicated(tmp_path) as brokers:
         brokers.kill()

@@ -204,7 +204,9 @@ fn a_parked_or_conflicting_transaction_is_reported_until_it_is_settled() {
     let parked = half(&mut wire, "a");
     wait_until("it to be parked", || !findings(&mut wire).is_empty());
     assert!(
-        the_finding(&mut wire, "transactions-parked", "shop").fix.contains("recheck --group shop --parked")
+        the_finding(&mut wire, "transactions-parked", "shop")
+            .fix
+            .contains("recheck --producer-group shop --parked")
     );
     wire.ok(settle(parked, "rollback"));
     assert_eq!(findings(&mut wire), []);

@@ -70,6 +70,14 @@ impl Gate {
         self.config.authenticates
     }
 
+    /// Whether this replica's log has any.
+    pub fn has_users(&self) -> bool {
+        self.broker
+            .borrow()
+            .as_ref()
+            .is_some_and(|it| !it.store.sequencer().state().register.users.is_empty())
+    }
+
     pub(super) fn secret(&self) -> Option<&ClusterSecret> {
         self.secret.as_ref()
     }

@@ -120,7 +120,7 @@ impl Sample {
     fn check(&self, now: Timestamp, uptime: Duration) -> Option<Finding> {
         let (owner, age) = (shell_word(&self.owner), now.since(self.since));
         let (transactions, ago) = (count(self.count, "transaction"), span(age));
-        let list = |state| format!("`apogee transaction list --group {owner} --state {state}`");
+        let list = |state| format!("`apogee transaction list --producer-group {owner} --state {state}`");
         let (problem, fix) = match self.purpose {
             Purpose::Timer if age.min(uptime) < TIMER_PATIENCE => return None,
             Purpose::Timer => (
@@ -162,7 +162,7 @@ impl Sample {
                 format!("It has {transactions} with no outcome after the last check."),
                 format!(
                     "See {}, and run `apogee transaction commit ID` or `rollback ID` for each. Or mend the \
-                     checker, and run `apogee transaction recheck --group {owner} --parked`.",
+                     checker, and run `apogee transaction recheck --producer-group {owner} --parked`.",
                     list("parked")
                 ),
             ),
@@ -207,10 +207,10 @@ impl Filling {
         let (limit, what, command) = match purpose {
             Purpose::Timer => (Limit::Timers, "timers", "timer list"),
             Purpose::DeadLetter => (Limit::DeadLetters, "dead letters", "dlq list"),
-            _ => (Limit::Transactions, "unsettled transactions", "transaction list --group"),
+            _ => (Limit::Transactions, "unsettled transactions", "transaction list --producer-group"),
         };
         let (limit, setting) = (value_of(limit), limit.key());
-        (used >= limit - limit / 5).then_some(Self { used, limit, what, setting, command })
+        super::is_filling(used, limit).then_some(Self { used, limit, what, setting, command })
     }
 
     fn finding(&self, owner: &str) -> Finding {

@@ -3,6 +3,7 @@
 //! Each check is a function of facts and the time. Gathering the facts changes nothing, and takes the store's
 //! lock only for short turns.
 
+mod counts;
 mod disk;
 mod held;
 mod members;
@@ -27,6 +28,10 @@ use crate::{Broker, Error};
 const MAX_FINDINGS_PER_CHECK: usize = 100;
 const REVIEW_MEMBERS_EVERY: Duration = Duration::from_secs(1);
 const WATCH_QUEUES_EVERY: Duration = Duration::from_secs(10);
+
+fn is_filling(used: u64, limit: u64) -> bool {
+    used >= limit - limit / 5
+}
 
 #[derive(Default)]
 struct Report {
@@ -92,6 +97,7 @@ impl Broker {
         }
         report.extend(watch.check(&self.config.name, now));
 
+        report.extend(counts::check(self.store.sequencer().state()));
         report.extend(disk::durability(self.store.options()));
         report.extend(self.unmended.lock().as_ref().map(disk::damage));
         let usage = self.read_disk(|store| store.usage()).await;

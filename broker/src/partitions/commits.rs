@@ -1,6 +1,7 @@
 //! A Kafka group's offsets, on the set that has the queues. They are the same that RocketMQ's consumers commit.
 
 use std::collections::BTreeMap;
+use std::ops::Bound::{Included, Unbounded};
 use std::sync::Arc;
 
 use apogee_common::{QueueId, QueueKey, QueueOffset, Timestamp, TopicId, names};
@@ -52,15 +53,14 @@ impl Notes {
 
     /// In one group, or in all.
     pub fn drop_where(&mut self, group: Option<&str>, goes: impl Fn(&QueueKey) -> bool) {
-        self.groups.retain(|name, notes| {
-            if group.is_none_or(|group| group == name) {
-                self.bytes -= notes
-                    .extract_if(.., |queue, _| goes(queue))
-                    .map(|(_, it)| it.metadata.len())
-                    .sum::<usize>();
-            }
-            !notes.is_empty()
+        let names =
+            group.map_or((Unbounded, Unbounded), |it| (Included(it.to_owned()), Included(it.to_owned())));
+        let emptied = self.groups.extract_if(names, |_, notes| {
+            let gone = notes.extract_if(.., |queue, _| goes(queue));
+            self.bytes -= gone.map(|(_, it)| it.metadata.len()).sum::<usize>();
+            notes.is_empty()
         });
+        emptied.for_each(drop);
     }
 
     pub fn snapshot(&self) -> impl Iterator<Item = Change> {

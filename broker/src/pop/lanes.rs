@@ -23,7 +23,7 @@ const PRIORITY_FACTOR: &str = "priority.factor";
 /// How many messages of a queue may wait behind earlier ones with their key, before no later one is looked at.
 pub(crate) const LOOK_AHEAD: usize = 10_000;
 const MAX_LEASES_PER_GROUP: usize = 2_000_000;
-pub(super) const MAX_LEASES: usize = 4_000_000;
+const MAX_LEASES: usize = 4_000_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Order {

@@ -10,8 +10,6 @@ use std::ops::Range;
 use apogee_common::{QueueKey, QueueOffset, Timestamp, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::lanes::MAX_LEASES;
-
 const CHUNK: u64 = u64::BITS as u64;
 const RUNS_PER_RECORD: usize = 10_000;
 
@@ -53,8 +51,10 @@ impl LeaseChange {
 
     /// A few bytes could otherwise grant billions.
     pub fn is_plausible(&self) -> bool {
+        // Part of the log's format, so it can only rise.
+        const MAX_GRANTED: usize = 4_000_000;
         self.granted.iter().all(|(first, count, _)| first.0.checked_add((*count).into()).is_some())
-            && self.granted.iter().map(|(_, count, _)| *count as usize).sum::<usize>() <= MAX_LEASES
+            && self.granted.iter().map(|(_, count, _)| *count as usize).sum::<usize>() <= MAX_GRANTED
     }
 
     pub fn grant(&mut self, offset: QueueOffset, lease: Lease) {

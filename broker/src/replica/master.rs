@@ -136,7 +136,7 @@ impl Leftovers {
     async fn wish(&mut self, broker: &Broker, set: &Set) -> Option<Wish> {
         self.0.take_if(|(version, _)| *version != set.version);
         if set.phase == Phase::Closing && self.0.is_none() {
-            self.0 = Some((set.version, timeout(REVIEW_INTERVAL, broker.leftovers()).await.ok()?.ok()?));
+            self.0 = Some((set.version, timeout(5 * REVIEW_INTERVAL, broker.leftovers()).await.ok()?.ok()?));
         }
         self.0.clone().map(|(_, found)| Wish::Close(found))
     }

@@ -189,5 +189,5 @@ fn set(status: control::SetStatus) -> BrokerSet {
 
 fn replica(status: control::ReplicaStatus) -> Replica {
     let control::ReplicaStatus { zone, in_sync, end, lag_bytes, problem, .. } = status;
-    Replica { node: node(status.node), zone, in_sync, end, lag_bytes, problem }
+    Replica { node: node(status.node), zone, in_sync, end: end.map(|end| end.0), lag_bytes, problem }
 }

@@ -46,10 +46,7 @@ impl Dialer {
                     address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
                 let name = ServerName::try_from(host.to_owned()).map_err(invalid)?;
                 let shaken = Box::pin(tls.connector().connect(name, stream)).await;
-                Socket::tls(
-                    shaken.map_err(|error| invalid(format_args!("TLS failed: {error}")))?,
-                    Share::default(),
-                )
+                Socket::tls(shaken.map_err(tls_failure)?, Share::default())
             }
         };
         if self.secret.is_some() || self.on_behalf_of.is_some() {
@@ -57,4 +54,13 @@ impl Dialer {
         }
         Ok(socket)
     }
+}
+
+fn tls_failure(error: io::Error) -> io::Error {
+    // What `openssl req -x509` makes by default.
+    let text = error.to_string().replace(
+        "Other(OtherError(CaUsedAsEndEntity))",
+        "it is an authority's, and a server needs one with `basicConstraints=CA:FALSE`",
+    );
+    invalid(format_args!("TLS failed: {text}"))
 }

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::LogPosition;
+
 /// The reply to [`request::CLUSTER_STATUS`](super::request::CLUSTER_STATUS): one nameserver's knowledge.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -52,7 +54,7 @@ pub struct ReplicaStatus {
     pub zone: Option<String>,
     pub in_sync: bool,
     /// The position at which its log ends.
-    pub end: Option<u64>,
+    pub end: Option<LogPosition>,
     /// How much of the master's log it has yet to confirm.
     pub lag_bytes: Option<u64>,
     /// Why it cannot take part, if that is so.

@@ -1,6 +1,6 @@
 //! Our own requests for an operator's tools: figures, lists, searches, timelines, settings and trims.
 
-use apogee_broker::{Broker, Pass, Selector};
+use apogee_broker::{Broker, Dating, Pass, Selector};
 use apogee_common::remoting::{Command, Header, json, request, response};
 use apogee_common::{LogPosition, Timestamp};
 
@@ -10,7 +10,7 @@ use super::refusal::Refusal;
 const MAX_ROWS: usize = 1024;
 
 pub(super) async fn figures(broker: &Broker) -> Answer {
-    Ok(success().json(&broker.figures(Timestamp::now()).await?.0))
+    Ok(success().json(&broker.figures(Dating::Skipped, Timestamp::now()).await?.0))
 }
 
 pub(super) async fn rows(broker: &Broker, pass: &Pass, header: &Header) -> Answer {

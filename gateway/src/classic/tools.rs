@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use apogee_broker::{Broker, Rate, Rates};
+use apogee_broker::{Broker, Dating, Rate, Rates};
 use apogee_common::message_id::parse_offset_id;
 use apogee_common::remoting::bodies::{ConnectionData, TopicList};
 use apogee_common::remoting::{Command, FieldError, Header, VERSION, request, response};
@@ -33,7 +33,7 @@ pub(super) async fn about_this_replica(broker: &Broker, code: i32, is_master: bo
 
 async fn runtime_info(broker: &Broker, is_master: bool) -> Answer {
     let now = Timestamp::now();
-    let ((figures, _), [sent, delivered]) = (broker.figures(now).await?, broker.rates(now));
+    let ((figures, _), [sent, delivered]) = (broker.figures(Dating::Skipped, now).await?, broker.rates(now));
     let mut table = BTreeMap::from(NEVER_WAITING.map(|key| (key.to_owned(), "0".to_owned())));
     let mut put = |key: &str, value: &dyn ToString| table.insert(key.into(), value.to_string());
     let speeds = |rates: Rates| {

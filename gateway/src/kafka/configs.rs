@@ -109,9 +109,7 @@ pub(super) fn changed(mut terms: Terms, changes: &[Change<'_>]) -> Verdict<Terms
             }
             (_, DELETE, _) => continue,
             (_, SET | APPEND, Some(config)) if config.value == value => continue,
-            ("cleanup.policy", ..) => {
-                "Apogee has no compacted topics; `cleanup.policy` can only be `delete`".into()
-            }
+            ("cleanup.policy", ..) => apogee_broker::NO_COMPACTION.into(),
             (_, _, Some(config)) => {
                 format!(
                     "`{name}` is {} for every topic, and cannot be set for one; leave it out",

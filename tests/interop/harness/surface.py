@@ -17,6 +17,19 @@ FLAG = re.compile(r"^ {2,6}(?:(-\w), )?(--[\w-]+)( ?\[?=?<)?(.*(?:\n {8,}.*)*)",
 # Traits that the compiler gives a type, and that differ from one of its versions to the next.
 INCIDENTAL = re.compile(r"\b!?(Freeze|\w*UnwindSafe|UnsafeUnpin|StructuralPartialEq) for ")
 
+# Where the types are that are stored, or sent between nodes and to the SDK.
+FORMATS = ["broker/src", "common/src", "nameserver/src", "store/src"]
+# RocketMQ's own JSON, files that are rebuilt, and a Kafka group's roster.
+UNFROZEN = re.compile(
+    r"remoting/(bodies|json)|store/src/(index/|ledger|queues|shelves|witness)"
+    r"|coordinator/(assignors|classic|identity|incremental)"
+)
+SERIALIZED = re.compile(
+    r"^#\[derive\([^)]*Deserialize[^)]*\)\]\n((?:#\[.*\]\n)*)(struct|enum) (\w+)"
+    r"(.*;$|(?s:.*?)^\})",
+    re.MULTILINE,
+)
+
 
 def _help(words: list[str]) -> str:
     command = [str(builds.apogee()), *words, "-h"]
@@ -117,6 +130,41 @@ def sdk() -> Iterator[str]:
         headers = map(_plain, re.findall(r'class="code-header">(.*?)</h[34]>', traits, re.DOTALL))
         lines += (it for it in headers if re.match(r"impl|type (?!IntoFuture)", it))
         yield from (f"{item}: {line}" for line in lines if not INCIDENTAL.search(line))
+
+
+def formats() -> Iterator[str]:
+    """Bincode goes by order, so a variant has its number, and a struct is one line."""
+    files = (path for folder in FORMATS for path in (builds.REPOSITORY / folder).rglob("*.rs"))
+    for path in (it for it in files if not UNFROZEN.search(it.as_posix())):
+        crate = path.relative_to(builds.REPOSITORY).parts[0]
+        source = path.read_text().split("#[cfg(test)]")[0]
+        source = re.sub(r" *//.*\n|\bpub(\(\w+\))? ", "", source)
+        types = SERIALIZED.findall(source)
+        worded = re.findall(r"^words! \{\s+(\w+)((?s:.*?)\})", source, re.MULTILINE)
+        for attributes, kind, name, body in [*types, *(("", "enum", *it) for it in worded)]:
+            label, parts = " ".join([crate, name, *attributes.split()]), _parts(body)
+            if kind == "enum":
+                yield from (f"{label} {number}: {part}" for number, part in enumerate(parts))
+            elif "serde(default" in attributes:
+                # It is JSON, and can grow.
+                yield from (f"{label}: {part}" for part in parts)
+            else:
+                yield f"{label}: {', '.join(parts)}"
+        aliases = re.findall(r"^type (\w+) = (.*);", source, re.MULTILINE)
+        used = {word for *_, body in types for word in re.findall(r"\w+", body)}
+        yield from (f"{crate} {name} is {what}" for name, what in aliases if name in used)
+
+
+def _parts(body: str) -> list[str]:
+    """What the commas part within the outer brackets."""
+    parts, depth = [""], 0
+    for letter in " ".join(body.split()).rstrip(";")[1:-1].replace(", }", " }"):
+        depth += (letter in "<([{") - (letter in ">)]}")
+        if letter == "," and not depth:
+            parts.append("")
+        else:
+            parts[-1] += letter
+    return [part.strip() for part in parts if part.strip()]
 
 
 def _plain(markup: str) -> str:

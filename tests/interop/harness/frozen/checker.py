@@ -121,6 +121,7 @@ def _kafka(node: Node, sent: Sent) -> None:
         if now() - sent["written_at"] < 23 * HOUR_MS:
             assert session.append(topic, stamped(sent["producer"], 0)) == 4
         assert session.append(topic, stamped(sent["producer"], 1)) == 5
+        # Once a roster has another version, its members join again, and this has to as well.
         member = Classic(session, "readers", topic.name)
         member.id, member.generation = sent["member"]
         becomes(lambda: member.heartbeat()["error_code"], 0)

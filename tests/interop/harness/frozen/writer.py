@@ -47,7 +47,7 @@ def write(folder: Path, scratch: Path, is_patient: bool = False) -> None:
             part(node, sent)
     sent["written_at"] = now()
     fates = (line["details"] for line in files.store(data, "dump") if line["kind"] == "fate")
-    assert sent["overdue"]["position"] not in {it["first"] for it in fates}, (
+    assert sent["overdue"]["position"] not in {int(it["first"]) for it in fates}, (
         "the broker was too slow to stop"
     )
 
@@ -135,7 +135,7 @@ def _transactions(node: Node, sent: dict[str, Any]) -> None:
         return node.send("payments", body, TRAN_MSG="true", **unchecked | more)
 
     def parked() -> int:
-        command = ["transaction", "list", "--group", "unsure", "--state", "parked", "--json"]
+        command = ["transaction", "list", "--producer-group", "unsure", "--state", "parked", "--json"]
         login = ["--user", ADMIN.user, "--password", ADMIN.password, "-n", node.nameserver]
         return len(files.run(*command, *login).stdout.splitlines())
 
