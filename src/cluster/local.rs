@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use apogee_client::admin::NodeState::{Follower, Leader, Master, Slave};
-use rustix::process::{Pid, Signal, getppid, kill_process, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, getppid, kill_process};
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
@@ -52,10 +52,11 @@ struct Node {
     process: Result<Child, Instant>,
 }
 
-/// Has the kernel kill a child of [`run`] with its parent, even if the one is frozen and the other is killed.
+/// Has Linux kill a child of [`run`] with its parent, even if the one is frozen and the other is killed.
 pub fn die_with_parent() -> Result<()> {
     let Ok(parent) = std::env::var(PARENT_VARIABLE) else { return Ok(()) };
-    set_parent_process_death_signal(Some(Signal::KILL))?;
+    #[cfg(target_os = "linux")]
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     ensure!(Pid::as_raw(getppid()).to_string() == parent, "`apogee cluster local` has already exited");
     Ok(())
 }
