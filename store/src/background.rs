@@ -43,8 +43,8 @@ impl<S: State> Background<S> {
         self.store.core.lock().stopped.get_or_insert(WriteError::Closed);
         // A mending that has begun must not outlast the store, whose files may be cut next.
         drop(self.store.segments.writing.lock());
-        self.store.wake_writer.notify_all();
-        self.store.wake_maintenance.notify_all();
+        self.store.wake_writer.ring();
+        self.store.wake_maintenance.ring();
         let closed = self.writer.join().expect("the writer does not panic");
         if let Err(error) = self.maintenance.join().expect("maintenance does not panic").witness() {
             tracing::warn!("{error}");
@@ -57,7 +57,7 @@ fn write<S: State>(store: &Store<S>, mut writer: Writer<S>) -> Result<(), WriteE
     let mut synced_at = Instant::now();
     let mut was_blocked = false;
     loop {
-        let mut core = store.core.lock();
+        let core = store.core.lock();
         let mut is_idle = false;
         if core.stopped.is_some() {
             drop(core);
@@ -65,12 +65,10 @@ fn write<S: State>(store: &Store<S>, mut writer: Writer<S>) -> Result<(), WriteE
         } else if was_blocked {
             drop(core);
             thread::sleep(RETRY_INTERVAL);
+        } else if core.groups.is_empty() {
+            let limit = if writer.needs_rest() { IDLE_AFTER } else { Duration::MAX };
+            is_idle = store.wake_writer.wait(core, limit);
         } else {
-            if core.groups.is_empty() && writer.needs_rest() {
-                is_idle = store.wake_writer.wait_for(&mut core, IDLE_AFTER).timed_out();
-            } else if core.groups.is_empty() {
-                store.wake_writer.wait(&mut core);
-            }
             drop(core);
         }
         let mut result = if is_idle { writer.rest() } else { writer.step().map(drop) };
@@ -99,7 +97,8 @@ fn maintain<S: State>(store: &Store<S>, mut maintenance: Maintenance<S>) -> Main
         }
         let mut core = store.core.lock();
         if core.stopped.is_none() && !result.unwrap_or(false) {
-            store.wake_maintenance.wait_for(&mut core, MAINTENANCE_INTERVAL);
+            store.wake_maintenance.wait(core, MAINTENANCE_INTERVAL);
+            core = store.core.lock();
         }
         if core.stopped.is_some() {
             return maintenance;

@@ -16,7 +16,8 @@ use crate::{Error, Reach, State, Store, layout};
 const MAX_GAP_BYTES: u32 = 4 << 10;
 const MAX_COALESCED_BYTES: u32 = 256 << 10;
 /// A cold read starts fetching this much of what follows, unless its queue has under a 64th of the bytes.
-const READ_AHEAD_BYTES: u64 = 8 << 20;
+/// The log's next write waits for the disk behind it.
+const READ_AHEAD_BYTES: u64 = 1 << 20;
 const MIN_DENSITY: u32 = 64;
 
 impl<S: State> Store<S> {

@@ -23,6 +23,7 @@ mod index;
 pub mod inspect;
 mod layout;
 mod ledger;
+mod lock;
 mod lookup;
 mod maintenance;
 mod options;

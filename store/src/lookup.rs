@@ -4,7 +4,6 @@ use std::ops::{ControlFlow, RangeInclusive};
 use std::sync::Arc;
 
 use apogee_common::{LogPosition, QueueKey, QueueOffset, Timestamp, TopicId, message_id};
-use parking_lot::MutexGuard;
 
 use crate::format::{Fate, Record};
 use crate::index::{Entry, KeyRow, SpanRow};
@@ -298,12 +297,13 @@ impl<S: State> Store<S> {
             let core = self.core.lock();
             let Some(index) = core.ledger.index_in_memory(base) else { break };
             let rows = index.keys_from(from.max(base) - base).get(seen..).unwrap_or_default();
-            places.extend(rows.iter().take(KEYS_PER_TURN).filter(is_wanted).map(|row| row.at));
-            if rows.len() <= KEYS_PER_TURN {
+            let rows = rows[..rows.len().min(KEYS_PER_TURN)].to_vec();
+            drop(core);
+            places.extend(rows.iter().filter(is_wanted).map(|row| row.at));
+            if rows.len() < KEYS_PER_TURN {
                 return Ok(places);
             }
             seen += KEYS_PER_TURN;
-            MutexGuard::unlock_fair(core);
         }
         let ranges = match hashes.len() {
             ..=MAX_PROBES => hashes.iter().map(|hash| (*hash, *hash)).collect(),

@@ -33,6 +33,9 @@ pub(crate) struct Run {
     pub end: QueueOffset,
     /// It was made of several, so some of its segments hold nothing of the queue.
     pub has_gaps: bool,
+    /// The segment that its last read was served from, and most likely the next will be.
+    #[serde(skip)]
+    pub hint: LogPosition,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -41,9 +44,6 @@ pub(crate) struct Queue {
     pub bounds: Bounds,
     pub runs: Vec<Run>,
     pub last_position: LogPosition,
-    /// The segment that the last read was served from, and most likely the next will be.
-    #[serde(skip)]
-    pub hint: LogPosition,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -87,7 +87,7 @@ impl Queues {
                 {
                     queue.join_nearest_runs();
                 }
-                queue.runs.push(Run { segments: open..=open, end, has_gaps: false });
+                queue.runs.push(Run { segments: open..=open, end, has_gaps: false, hint: open });
             }
         }
     }
@@ -123,13 +123,18 @@ impl Queues {
 }
 
 impl Queue {
+    pub fn run_of(&mut self, offset: QueueOffset) -> Option<&mut Run> {
+        let index = self.runs.partition_point(|run| run.end <= offset);
+        self.runs.get_mut(index)
+    }
+
     fn join_nearest_runs(&mut self) {
         let span = |second: &usize| {
             self.runs[*second].segments.end().0.saturating_sub(self.runs[second - 1].segments.start().0)
         };
         let second = (1..self.runs.len()).min_by_key(span).expect("it has several runs");
         let (Run { segments, end, .. }, first) = (self.runs.remove(second), &mut self.runs[second - 1]);
-        *first = Run { segments: *first.segments.start()..=*segments.end(), end, has_gaps: true };
+        *first = Run { segments: *first.segments.start()..=*segments.end(), end, has_gaps: true, ..*first };
     }
 }
 

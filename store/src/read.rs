@@ -253,15 +253,15 @@ impl<S: State> Store<S> {
     /// Finds the segment that holds `read.offset`, and plans the read there.
     fn plan(&self, read: &Read<'_>) -> Result<(LogPosition, Plan), Error> {
         let nothing = |next| Ok((LogPosition(0), Plan::starting_at(next)));
-        let (end, run, hint) = {
-            let sequencer = self.sequencer();
-            let (ledger, bounds) = (&sequencer.core.ledger, sequencer.bounds(read.queue));
+        let (end, run) = {
+            let mut sequencer = self.sequencer();
+            let (bounds, ledger) = (sequencer.bounds(read.queue), &mut sequencer.core.ledger);
             if !(bounds.first..bounds.next).contains(&read.offset) {
                 return nothing(read.offset);
             }
-            let Some(queue) = ledger.log.queues.0.get(&read.queue) else { return nothing(read.offset) };
-            match queue.runs.get(queue.runs.partition_point(|run| run.end <= read.offset)) {
-                Some(run) => (bounds.next, run.clone(), queue.hint),
+            let Some(queue) = ledger.log.queues.0.get_mut(&read.queue) else { return nothing(read.offset) };
+            match queue.run_of(read.offset).cloned() {
+                Some(run) => (bounds.next, run),
                 // A dead letter has come since the caller looked.
                 None if ledger.dead_letters(read.queue).is_some() => return nothing(read.offset),
                 None => return nothing(bounds.next),
@@ -275,7 +275,7 @@ impl<S: State> Store<S> {
         };
 
         // A consumer is usually where the last one was, or in the segment after that.
-        let mut candidates = run.segments.clone();
+        let (mut candidates, hint) = (run.segments.clone(), run.hint);
         // A segment with nothing of the queue does not say on which side to look, so gaps are searched in order.
         let in_order = |candidates: &RangeInclusive<_>| run.has_gaps.then_some(*candidates.start());
         let guess = Some(hint).filter(|hint| candidates.contains(hint)).or(in_order(&candidates));
@@ -286,8 +286,9 @@ impl<S: State> Store<S> {
                 Some(first) if first <= read.offset => {
                     if base != hint
                         && let Some(queue) = self.core.lock().ledger.log.queues.0.get_mut(&read.queue)
+                        && let Some(run) = queue.run_of(read.offset)
                     {
-                        queue.hint = base;
+                        run.hint = base;
                     }
                     return Ok((base, plan));
                 }

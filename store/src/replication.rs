@@ -173,7 +173,8 @@ impl<S: State> Store<S> {
         }
         core.groups.push_back(group);
         (core.end, core.replication.link) = (next, last.link());
-        self.wake_writer.notify_one();
+        drop(guard);
+        self.wake_writer.ring();
         Ok(())
     }
 

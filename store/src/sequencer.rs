@@ -3,11 +3,10 @@
 //! All that is logged in one turn lands in one frame, so a crash keeps all of it or none. It takes effect
 //! in memory at once, so a reply that relies on it has to wait for [`Sequencer::end`] to commit.
 
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 
 use apogee_common::record_batch::Batch;
 use apogee_common::{LogPosition, QueueKey, QueueOffset, Timestamp, TopicId, codec};
-use parking_lot::MutexGuard;
 
 use crate::aligned::{Aligned, BLOCK};
 use crate::format::{
@@ -15,6 +14,7 @@ use crate::format::{
     kind,
 };
 use crate::index::KeyRow;
+use crate::lock::Ringing;
 use crate::store::Core;
 use crate::waiters::wait_in;
 use crate::{ALONE, Bounds, Held, Keeping, Payload, Signal, State, Stock, Store, Summary, WriteError};
@@ -72,11 +72,13 @@ pub struct Sequencer<'a, S> {
     store: &'a Store<S>,
     pub(crate) core: MutexGuard<'a, Core<S>>,
     has_logged: bool,
+    /// After `core`, so that the writer wakes to a free lock.
+    ringing: Option<Ringing<'a>>,
 }
 
 impl<'a, S: State> Sequencer<'a, S> {
     pub(crate) fn new(store: &'a Store<S>) -> Self {
-        Self { store, core: store.core.lock(), has_logged: false }
+        Self { store, core: store.core.lock(), has_logged: false, ringing: None }
     }
 
     pub fn state(&self) -> &S {
@@ -425,7 +427,7 @@ impl<S> Drop for Sequencer<'_, S> {
                 // Half a turn must not reach the disk, and recovery mends what is in memory.
                 std::process::abort();
             }
-            self.store.wake_writer.notify_one();
+            self.ringing = Some(Ringing(&self.store.wake_writer));
         }
     }
 }

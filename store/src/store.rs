@@ -1,16 +1,17 @@
 //! What the sequencer, the writer, maintenance and readers share.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, MutexGuard};
 
 use apogee_common::LogPosition;
 use apogee_common::latency::Stopwatch;
-use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
+use parking_lot::{Mutex, RwLock};
 
 use crate::aligned::Buffers;
 use crate::disk::Disk;
 use crate::ledger::Ledger;
+use crate::lock::{Bell, Lock};
 use crate::recovery::End;
 use crate::replication::Replication;
 use crate::reserve::Reserve;
@@ -27,14 +28,14 @@ pub struct Store<S> {
     pub(crate) options: Options,
     pub(crate) log_id: u64,
     /// Never held across file access.
-    pub(crate) core: Mutex<Core<S>>,
-    pub(crate) wake_writer: Condvar,
-    pub(crate) wake_maintenance: Condvar,
+    pub(crate) core: Lock<Core<S>>,
+    pub(crate) wake_writer: Bell,
+    pub(crate) wake_maintenance: Bell,
     /// Moves only under `core`, so that no waiter misses it.
     commit: AtomicU64,
     /// Taken before `core`: to read a shelf, and exclusively to carry held messages forward.
     pub(crate) carrying: RwLock<()>,
-    pub(crate) tail: Mutex<Tail>,
+    pub(crate) tail: Lock<Tail>,
     pub(crate) unpacked: Mutex<Kept>,
     pub(crate) headers_left_out: AtomicU64,
     pub(crate) segments: Segments,
@@ -75,7 +76,7 @@ impl<S: State> Store<S> {
             segments: Segments::new(disk.clone(), ledger.log_id),
             spare: Spare::default(),
             reserve: Reserve::new(options.reserve_bytes),
-            core: Mutex::new(Core {
+            core: Lock::new(Core {
                 ledger,
                 end: end.position,
                 replication: Replication::new(end),
@@ -89,13 +90,13 @@ impl<S: State> Store<S> {
                 stopped: None,
                 outcomes: Default::default(),
             }),
-            wake_writer: Condvar::new(),
-            wake_maintenance: Condvar::new(),
+            wake_writer: Bell::default(),
+            wake_maintenance: Bell::default(),
             commit: AtomicU64::new(end.commit.0),
             suspect: Mutex::default(),
             syncs: Stopwatch::default(),
             carrying: RwLock::default(),
-            tail: Mutex::default(),
+            tail: Lock::default(),
             unpacked: Mutex::default(),
             headers_left_out: AtomicU64::default(),
             disk,
@@ -122,11 +123,11 @@ impl<S: State> Store<S> {
     pub(crate) fn advance_commit(&self, mut core: MutexGuard<'_, Core<S>>) {
         let commit = core.replication.written.min(core.replication.replicated).max(self.commit_point());
         self.commit.store(commit.0, Ordering::Release);
-        if !core.ledger.unsealed.is_empty() {
-            self.wake_maintenance.notify_one();
-        }
-        let ready = core.waiters.reached(commit);
+        let (ready, has_unsealed) = (core.waiters.reached(commit), !core.ledger.unsealed.is_empty());
         drop(core);
+        if has_unsealed {
+            self.wake_maintenance.ring();
+        }
         // Dropping a sender wakes its receiver too, but as a wait that failed.
         ready.into_iter().for_each(|waiter| _ = waiter.send(()));
     }
@@ -164,7 +165,7 @@ impl<S: State> Store<S> {
         let mut core = self.core.lock();
         core.stopped = Some(error.clone());
         core.waiters.interrupt_all();
-        self.wake_maintenance.notify_all();
+        self.wake_maintenance.ring();
         error
     }
 }
