@@ -477,6 +477,14 @@ def test_a_delivery_over_its_quota_gets_each_protocols_signal(scene: Scene, owne
     assert scene.body in scene.do(Ask.PULL, pulling("TOOLS_CONSUMER", scene.topic)).body
 
 
+def test_pulls_that_wait_out_a_short_debt_together_are_all_served(scene: Scene) -> None:
+    puller, pulls = scene.link(scene.owner()), 28
+    scene.server.quota("group", scene.group, messages=20)
+    for _ in range(pulls):
+        puller.ask(Ask.PULL, pulling(scene.group, scene.topic) | {"maxMsgNums": 1})
+    assert [puller.answer().code for _ in range(pulls)] == [0] * pulls
+
+
 @pytest.mark.parametrize("code", [Ask.QUERY_BY_POSITION, Ask.QUERY_BY_KEY, Ask.FIND, Ask.LIST_HELD])
 def test_a_lookup_counts_against_its_users_quota(scene: Scene, code: Ask) -> None:
     link, about = scene.link(user := scene.owner()), {"topic": scene.topic, "owner": scene.topic}

@@ -310,7 +310,10 @@ impl Pass {
     ) -> Result<T, Error> {
         if let Err(Error::Throttled { wait, .. }) = self.debt(Way::Delivered, group) {
             Box::pin(tokio::time::sleep(wait.min(MAX_PACE))).await;
-            self.debt(Way::Delivered, group)?;
+            // What others have run up meanwhile does not count, or only one of those who wait would get through.
+            if wait > MAX_PACE {
+                self.debt(Way::Delivered, group)?;
+            }
         }
         let found = poll().await?;
         self.check_reading(group, topic)?;
