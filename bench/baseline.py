@@ -11,7 +11,7 @@ from rows import FLAGS, ROWS, Plan, Series, Trial
 
 BUILDS = ["new", "old"]
 # Steps that only prepare a row, or check it.
-UNSHOWN = ("before ", "fill", "audit ")
+UNSHOWN = ("before ", "warm ", "fill", "audit ")
 FIGURES = {
     "per_second": "rate",
     "cpu_us": "server CPU per message",

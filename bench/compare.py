@@ -170,6 +170,7 @@ def _stored_gb(plan: Plan, rows: list[str], names: list[str]) -> float:
         stores += [1500 * plan.lookup_messages / GB] if "lookup" in rows else []
         stores += [2 * row_seconds] if "watched" in rows else []
         stores += [2 * row_seconds] if {"queues", "appending", "large"} & {*rows} else []
+        stores += [6 * (plan.seconds + 1)] if "cold-reader" in rows else []
         stores += [1.5 * plan.stored_gb[1] + plan.rounds] if "restart" in rows else []
     if names != [APOGEE]:
         stores += [1.5 * plan.backlog_gb + (plan.warm_seconds + 6 * row_seconds) / 10 + burst]

@@ -1,6 +1,7 @@
 """How each row of the table is measured."""
 
 import contextlib
+import subprocess
 import sys
 import tempfile
 import time
@@ -25,6 +26,9 @@ PIPELINED = "send --connections 4 --in-flight 64"
 DELIVER = "deliver --topic deliver --rate 10000"
 JAVA_THREADS = 32
 BESIDE_READER_RATE = 10_000
+READER_QUOTA_MB = 100
+# A quota lets a second's worth through at once.
+READER_START_SECONDS = 0.5
 # A log that is capped at this reuses its files.
 CAPPED_LOG_GB = 2
 CATCH_UP_RATE = 50_000
@@ -122,24 +126,12 @@ class Trial:
                 self._keep("bare rolls", Load(self._load.binary, limit).run(load))
 
     def cold_reader(self) -> None:
-        """The backlog has to outlast a round of sends, and doubles until it does."""
-        server = self._server
-        assert isinstance(server, Apogee)
-        load = f"send --topic beside --rate {BESIDE_READER_RATE} {_duration(self._plan.seconds)}"
-        backlog_gb = self._plan.seconds
-        while len(self._series.get("beside a reader", [])) < self._plan.rounds:
-            self._fill(backlog_gb)
-            machine.drop_from_page_cache(server.data)
-            quiet = self._load.run(load)
-            with self._load.running("pull --topic backlog") as reader:
-                beside, status = self._load.run(load), reader.poll()
-                if status:
-                    raise RuntimeError(f"The reader failed: {reader.communicate()}")
-            if status is None:
-                self._keep("with no reader", quiet)
-                self._keep("beside a reader", beside)
-            else:
-                backlog_gb *= 2
+        self._beside_reader("a reader")
+        quota = f"quota set group apogee-bench --bytes {READER_QUOTA_MB}MB"
+        command = [str(self._load.binary), *quota.split(), "-n", self._server.nameserver]
+        if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
+            raise RuntimeError(f"`apogee {quota}` failed.")
+        self._beside_reader("a limited reader")
 
     def java(self) -> None:
         """The clients' JVM is new for each server, so Apogee's rounds are warmed too."""
@@ -377,6 +369,27 @@ class Trial:
         with bare.running(server.data.parent, ring_bytes) as limit:
             loads = {name: self._load, f"bare {name}": Load(self._load.binary, limit)}
             take_turns(loads, self._plan, self._series)
+
+    def _beside_reader(self, name: str) -> None:
+        """The backlog has to outlast a round of sends, and doubles until it does."""
+        server = self._server
+        assert isinstance(server, Apogee)
+        load = f"send --topic beside --rate {BESIDE_READER_RATE} {_duration(self._plan.seconds)}"
+        backlog_gb = self._plan.seconds + READER_START_SECONDS
+        while len(self._series.get(f"beside {name}", [])) < self._plan.rounds:
+            self._fill(backlog_gb)
+            machine.drop_from_page_cache(server.data)
+            quiet = self._load.run(load)
+            with self._load.running("pull --topic backlog") as reader:
+                time.sleep(READER_START_SECONDS)
+                beside, status = self._load.run(load), reader.poll()
+                if status:
+                    raise RuntimeError(f"The reader failed: {reader.communicate()}")
+            if status is None:
+                self._keep(f"without {name}", quiet)
+                self._keep(f"beside {name}", beside)
+            else:
+                backlog_gb *= 2
 
     def _java_round(self, clients: Resident, seconds: float) -> Round:
         (pid,) = self._server.pids

@@ -15,6 +15,7 @@ from rows import (
     NOT_WITH_SYNC_FLUSH,
     PENDING_BODY_BYTES,
     PENDING_DAYS,
+    READER_QUOTA_MB,
     SET_ROWS,
     TIMER_RATE,
     Plan,
@@ -31,7 +32,8 @@ MEMORY_NOISE = 1.05
 YARDSTICKS = {
     "bare appending": "A bare server",
     "bare reusing": "A bare server",
-    "with no reader": "With no reader",
+    "without a reader": "With no reader",
+    "without a limited reader": "With no reader",
     "8 queues": "Over 8",
 }
 
@@ -93,7 +95,9 @@ class Table:
         yield self._cold_pull()
         yield self._catch_up()
         work = f"Sends at {BESIDE_READER_RATE:,}/s while a group reads a cold backlog, p99"
-        yield self._beside(work, "beside a reader", "with no reader", 2, "p99_us")
+        yield self._beside(work, "beside a reader", "without a reader", 2, "p99_us")
+        work = f"The same, with a quota of {READER_QUOTA_MB} MB a second on that group"
+        yield self._beside(work, "beside a limited reader", "without a limited reader", 2, "p99_us")
         yield self._rolls()
         yield self._beside("Pipelined sends over 10,000 queues", "10000 queues", "8 queues", 0.9)
         yield versus("Committed transactions: 4 connections, 64 in flight each", "transactions", 5)

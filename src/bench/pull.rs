@@ -123,6 +123,7 @@ impl Queue {
     fn advance<'a>(&mut self, header: &Header, records: &'a [u8], bodies: &Bodies) -> Result<Vec<&'a [u8]>> {
         match header.envelope.code {
             response::SUCCESS => {}
+            response::FLOW_CONTROL => return Ok(Vec::new()),
             response::NOTHING_NEW if self.unread.end == NO_END => return Ok(Vec::new()),
             _ => bail!(refusal(header)),
         }
