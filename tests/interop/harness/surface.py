@@ -22,8 +22,9 @@ FORMATS = ["broker/src", "common/src", "nameserver/src", "store/src"]
 # RocketMQ's own JSON, files that are rebuilt, and a Kafka group's roster.
 UNFROZEN = re.compile(
     r"remoting/(bodies|json)|store/src/(index/|ledger|queues|shelves|witness)"
-    r"|coordinator/(assignors|classic|identity|incremental)"
+    r"|coordinator/(assignors|classic|identity|incremental|mod)"
 )
+UNIT_TESTS = re.compile(r"#\[cfg\(test\)\]\n(?:pub\S* )?mod \w+ \{")
 SERIALIZED = re.compile(
     r"^#\[derive\([^)]*Deserialize[^)]*\)\]\n((?:#\[.*\]\n)*)(struct|enum) (\w+)"
     r"(.*;$|(?s:.*?)^\})",
@@ -137,7 +138,7 @@ def formats() -> Iterator[str]:
     files = (path for folder in FORMATS for path in (builds.REPOSITORY / folder).rglob("*.rs"))
     for path in (it for it in files if not UNFROZEN.search(it.as_posix())):
         crate = path.relative_to(builds.REPOSITORY).parts[0]
-        source = path.read_text().split("#[cfg(test)]")[0]
+        source = UNIT_TESTS.split(path.read_text())[0]
         source = re.sub(r" *//.*\n|\bpub(\(\w+\))? ", "", source)
         types = SERIALIZED.findall(source)
         worded = re.findall(r"^words! \{\s+(\w+)((?s:.*?)\})", source, re.MULTILINE)
