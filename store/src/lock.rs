@@ -3,21 +3,49 @@
 //! These are std's. A thread that finds one of `parking_lot`'s taken yields its core, and on a busy machine Linux
 //! gives that back only milliseconds later. Every send would wait so long with the writer.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-/// It is not fair, so whoever takes it in a loop has to do some of its work outside.
-#[derive(Default)]
-pub(crate) struct Lock<T>(Mutex<T>);
+/// A thread that runs may overtake one that sleeps, which saves a switch of threads, but only for so long.
+const MAX_OVERTAKEN_MICROS: u64 = 1000;
+const NOBODY: u64 = u64::MAX;
+
+pub(crate) struct Lock<T> {
+    value: Mutex<T>,
+    /// Held by the one thread that waits for `value`.
+    line: Mutex<()>,
+    /// When that one began to wait, in microseconds from `made`.
+    waiting_since: AtomicU64,
+    made: Instant,
+}
 
 impl<T> Lock<T> {
     pub fn new(value: T) -> Self {
-        Self(Mutex::new(value))
+        let (line, waiting_since) = (Mutex::default(), AtomicU64::new(NOBODY));
+        Self { value: Mutex::new(value), line, waiting_since, made: Instant::now() }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        if self.may_overtake()
+            && let Ok(guard) = self.value.try_lock()
+        {
+            return guard;
+        }
+        let _first = self.line.lock();
+        self.waiting_since.store(self.micros(), Ordering::Relaxed);
+        let guard = self.value.lock().unwrap_or_else(PoisonError::into_inner);
+        self.waiting_since.store(NOBODY, Ordering::Relaxed);
+        guard
+    }
+
+    fn may_overtake(&self) -> bool {
+        let since = self.waiting_since.load(Ordering::Relaxed);
+        since == NOBODY || self.micros() < since + MAX_OVERTAKEN_MICROS
+    }
+
+    fn micros(&self) -> u64 {
+        self.made.elapsed().as_micros() as u64
     }
 }
 
@@ -53,5 +81,27 @@ pub(crate) struct Ringing<'a>(pub &'a Bell);
 impl Drop for Ringing<'_> {
     fn drop(&mut self) {
         self.0.ring();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn a_thread_that_has_waited_long_comes_before_one_that_takes_the_lock_again() {
+        let lock = Lock::new(Vec::new());
+        thread::scope(|scope| {
+            let guard = lock.lock();
+            scope.spawn(|| lock.lock().push("waited"));
+            while lock.may_overtake() {
+                thread::yield_now();
+            }
+            drop(guard);
+            lock.lock().push("again");
+        });
+        assert_eq!(*lock.lock(), ["waited", "again"]);
     }
 }

@@ -96,7 +96,7 @@ impl<S: State> Store<S> {
             suspect: Mutex::default(),
             syncs: Stopwatch::default(),
             carrying: RwLock::default(),
-            tail: Lock::default(),
+            tail: Lock::new(Tail::default()),
             unpacked: Mutex::default(),
             headers_left_out: AtomicU64::default(),
             disk,
