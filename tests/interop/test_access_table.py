@@ -484,6 +484,11 @@ def test_pulls_that_wait_out_a_short_debt_together_are_all_served(scene: Scene) 
         puller.ask(Ask.PULL, pulling(scene.group, scene.topic) | {"maxMsgNums": 1})
     assert [puller.answer().code for _ in range(pulls)] == [0] * pulls
 
+    # But they run up no long one.
+    for _ in range(10 * pulls):
+        puller.ask(Ask.PULL, pulling(scene.group, scene.topic) | {"maxMsgNums": 1})
+    assert {puller.answer().code for _ in range(10 * pulls)} == {0, codes.FLOW_CONTROL}
+
 
 @pytest.mark.parametrize("code", [Ask.QUERY_BY_POSITION, Ask.QUERY_BY_KEY, Ask.FIND, Ask.LIST_HELD])
 def test_a_lookup_counts_against_its_users_quota(scene: Scene, code: Ask) -> None:

@@ -310,8 +310,8 @@ impl Pass {
     ) -> Result<T, Error> {
         if let Err(Error::Throttled { wait, .. }) = self.debt(Way::Delivered, group) {
             Box::pin(tokio::time::sleep(wait.min(MAX_PACE))).await;
-            // What others have run up meanwhile does not count, or only one of those who wait would get through.
-            if wait > MAX_PACE {
+            // It overlooks a little that others have run up meanwhile, or only one of those who wait would get through.
+            if wait.max(self.owed(Way::Delivered, group)) > MAX_PACE {
                 self.debt(Way::Delivered, group)?;
             }
         }
