@@ -199,6 +199,29 @@ fn a_replica_that_returns_after_a_forced_election_keeps_what_the_set_gave_up() {
 }
 
 #[test]
+fn after_a_forced_election_a_replica_also_keeps_a_last_write_that_its_log_never_called_committed() {
+    let mut nodes = Nodes::start(1, 2, &[]);
+    let (master, slave) = (nodes.master(SET), 1 - nodes.master(SET));
+    let mut wire = Wire::to(nodes.brokers[master].broker());
+    wire.ok(send("orders", 0, "on both"));
+    nodes.brokers[slave].kill();
+    nodes.wait_in_sync(SET, 1);
+    wire.ok(send("orders", 0, "only here"));
+    nodes.brokers[master].kill();
+    nodes.brokers[slave].restart();
+    wait_until("the election", || {
+        let elect = ["cluster", "elect", SET, "--force", "-n", &nodes.peers];
+        apogee().args(elect).output().unwrap().status.success()
+    });
+    nodes.brokers[master].restart();
+    nodes.wait_in_sync(SET, 2);
+    let cut =
+        fs::read_dir(nodes.brokers[master].data_dir().join("cut")).unwrap().map(|it| it.unwrap().path());
+    let mut lost = cut.filter(|path| path.extension().is_some_and(|ending| ending == "lost"));
+    assert!(lost.any(|path| fs::read(path).unwrap().windows(9).any(|bytes| bytes == b"only here")));
+}
+
+#[test]
 fn bytes_that_are_damaged_on_every_replica_are_salvaged_on_one_which_the_other_then_copies() {
     let mut nodes = Nodes::start(1, 2, &[]);
     let mut wire = Wire::to(nodes.brokers[nodes.master(SET)].broker());

@@ -133,9 +133,10 @@ impl Replica {
         welcome: Welcome,
     ) -> Result<Option<Arc<Store<Catalog>>>, Error> {
         let store = local.store().cloned();
-        let lost_from = |common: Option<LogPosition>| {
-            common.filter(|at| store.as_ref().is_some_and(|store| *at < store.commit_point()))
-        };
+        // The last writes may have been acknowledged without a mark of it in the log, if the set has since given some up.
+        let acknowledged =
+            store.as_ref().map(|store| store.commit_point().max(store.tip().1.min(set.resume_past)));
+        let lost_from = |common: Option<LogPosition>| common.filter(|at| Some(*at) < acknowledged);
         match (welcome, &*local) {
             (Welcome::Resume { at, .. }, Local::Open(open)) => match open.broker.store.tip().1 {
                 end if end == at => return Ok(store),
