@@ -342,9 +342,14 @@ fn what_may_be_lost(scene: &Scene<'_>, winner: &Registration, from: Viewpoint<'_
     let down: Vec<_> = in_sync
         .filter(|(id, _)| !scene.present.contains_key(id))
         .map(|(_, member)| &*member.address)
+        // A restored replica can have taken the address of the one that it replaces.
+        .filter(|address| scene.present.values().all(|broker| broker.address(from) != *address))
         .collect();
     if !down.is_empty() {
-        lines.push(format!("Nothing is lost if you start {} instead, with its data.", down.join(" or ")));
+        lines.push(format!(
+            "Nothing is lost if you start {} instead, and its data is whole.",
+            down.join(" or ")
+        ));
     }
     lines.join("\n")
 }

@@ -67,14 +67,17 @@ impl Report {
         status.sets.iter().for_each(|set| self.examine_set(set));
     }
 
-    fn examine_set(&mut self, BrokerSet { name, problem, replicas, .. }: &BrokerSet) {
+    fn examine_set(&mut self, BrokerSet { name, master, problem, replicas, .. }: &BrokerSet) {
         if let Some(problem) = problem {
             // It says better why the nameservers list no master.
             self.findings.retain(|found| {
                 found.check != "no-broker" && (&*found.check, &found.subject) != ("no-master", name)
             });
             let fix = "Bring back the replicas that `apogee cluster status` shows as down or not in sync.";
-            self.observe("set-unavailable", name, problem.clone(), fix);
+            let or_elect =
+                format!(" If none that was in sync will return, see `apogee cluster elect {name}`.");
+            let fix = fix.to_owned() + if master.is_none() { &or_elect } else { "" };
+            self.observe("set-unavailable", name, problem.clone(), &fix);
         }
         for replica in replicas {
             let (check, what, fix) = match replica.node.state {
@@ -89,8 +92,13 @@ impl Report {
                     ("replica-refused", "is refused", "See its log, which says what it needs.".into())
                 }
                 _ if !replica.in_sync => {
-                    let fix = "It catches up by itself. If its lag in `apogee cluster status` does not fall, check \
-                               its disk and network, and `catch_up_rate`.";
+                    let fix = match master {
+                        Some(_) => {
+                            "It catches up by itself. If its lag in `apogee cluster status` does not fall, \
+                                    check its disk and network, and `catch_up_rate`."
+                        }
+                        None => "It cannot catch up until its set has a master.",
+                    };
                     ("replica-out-of-sync", "is not in sync, so it cannot take over", fix.into())
                 }
                 _ => continue,

@@ -135,7 +135,15 @@ def _transactions(node: Node, sent: dict[str, Any]) -> None:
         return node.send("payments", body, TRAN_MSG="true", **unchecked | more)
 
     def parked() -> int:
-        command = ["transaction", "list", "--producer-group", "unsure", "--state", "parked", "--json"]
+        command = [
+            "transaction",
+            "list",
+            "--producer-group",
+            "unsure",
+            "--state",
+            "parked",
+            "--json",
+        ]
         login = ["--user", ADMIN.user, "--password", ADMIN.password, "-n", node.nameserver]
         return len(files.run(*command, *login).stdout.splitlines())
 
