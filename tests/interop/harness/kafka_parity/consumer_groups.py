@@ -5,6 +5,7 @@ from harness.kafka_parity.classic_groups import listed
 from harness.kafka_parity.stage import Stage
 from harness.kafka_wire.codec import Fields, versions
 from harness.kafka_wire.members import Classic, Incremental
+from harness.kafka_wire.session import Topic
 from harness.waiting import becomes
 
 
@@ -12,8 +13,18 @@ def described(stage: Stage, group: str, v: int | None = None) -> Fields:
     return stage.session.call("ConsumerGroupDescribe", v, group_ids=[group])
 
 
+def assignable(stage: Stage, name: str, partitions: int = 1) -> Topic:
+    """A new topic. Kafka's coordinator hears of one a little later than its broker."""
+    topic = stage.session.topic(name, partitions)
+    probe = Incremental(stage.session, f"probe-of-{name}", "probe")
+    probe.join(topic)
+    probe.comes_to_own(partitions)
+    probe.heartbeat(member_epoch=-1)
+    return topic
+
+
 def every_version_of_a_consumer(stage: Stage) -> None:
-    note, topic = stage.note, stage.session.topic("consumed", 2)
+    note, topic = stage.note, assignable(stage, "consumed", 2)
     for v in versions("ConsumerGroupHeartbeat"):
         # At version 0 the broker makes the id.
         member = Incremental(stage.session, f"consumer-{v}", "ann" if v else "")
@@ -27,7 +38,7 @@ def every_version_of_a_consumer(stage: Stage) -> None:
 
 def a_partition_moves_once_its_owner_lets_go(stage: Stage) -> None:
     note, session, group = stage.note, stage.session, "moving"
-    topic = session.topic("moved", 4)
+    topic = assignable(stage, "moved", 4)
     ann, bob = (Incremental(session, group, name) for name in ("ann", "bob"))
     note("ann joins", ann.join(topic, server_assignor="range"))
     note("ann has all", ann.acknowledge())
@@ -90,9 +101,9 @@ def a_partition_moves_once_its_owner_lets_go(stage: Stage) -> None:
 
 def subscriptions(stage: Stage) -> None:
     note, session = stage.note, stage.session
-    one, two = session.topic("match-1", 1), session.topic("match-2", 2)
-    session.topic("match-3", 3)
-    session.topic("no-match-4", 4)
+    one, two = assignable(stage, "match-1", 1), assignable(stage, "match-2", 2)
+    assignable(stage, "match-3", 3)
+    assignable(stage, "no-match-4", 4)
     ann, bob = (Incremental(session, "subscribed", name) for name in ("ann", "bob"))
     note("ann joins", ann.join(one))
     note("another topic as well", ann.heartbeat(subscribed_topic_names=[one.name, two.name]))
@@ -117,7 +128,7 @@ def subscriptions(stage: Stage) -> None:
 
 def refused_heartbeats(stage: Stage) -> None:
     note, session = stage.note, stage.session
-    topic, ann = session.topic("refusing"), Incremental(session, "refusing", "ann")
+    topic, ann = assignable(stage, "refusing"), Incremental(session, "refusing", "ann")
     note("an unknown group", ann.heartbeat(member_epoch=1), 69)
     note("an unknown assignor", ann.join(topic, server_assignor="other"), 112)
     note("a bad regex", ann.join(subscribed_topic_regex="("), 128)
@@ -134,7 +145,7 @@ def refused_heartbeats(stage: Stage) -> None:
 
 def static_consumers(stage: Stage) -> None:
     note, session = stage.note, stage.session
-    topic = session.topic("static-consumers", 2)
+    topic = assignable(stage, "static-consumers", 2)
     old, new = (Incremental(session, "static-consumers", name, "ann") for name in ("old", "new"))
     note("ann joins", old.join(topic))
     old.acknowledge()
@@ -150,7 +161,7 @@ def static_consumers(stage: Stage) -> None:
 
 def the_two_protocols_meet(stage: Stage) -> None:
     note, session = stage.note, stage.session
-    topic = session.topic("met")
+    topic = assignable(stage, "met")
     Classic(stage.connect(), "met-classic", topic.name).settle(bytes(6) + b"\xff" * 4)
     Incremental(session, "met-consumer", "ann").join(topic)
     note("69 of a classic group", described(stage, "met-classic"), 69)
