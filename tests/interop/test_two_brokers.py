@@ -51,8 +51,6 @@ def test_a_topic_on_two_brokers_is_written_to_and_read_from_both(
 
     queues = [{"broker": broker, "queue": queue} for broker in BROKERS for queue in (0, 1)]
     bounds = [cluster.witness.call("bounds", topic=topic, **queue) for queue in queues]
-    # The client picks the queues, and its turns start again if it rebuilds its route meanwhile.
-    assert all(first == 0 < end for first, end in bounds), bounds
-    assert sum(end for _, end in bounds) == len(messages), bounds
+    assert bounds == [[0, 2]] * 4
     with client.subscribe(topic, unique("group")) as consumer:
         consumer.expect(messages)

@@ -18,6 +18,7 @@ MAX_MESSAGE_BYTES = 12 << 20
 # The library cannot list a message's properties, so it is asked for the ones the tests use.
 PROPERTIES = sys.argv[1:]
 REFUSAL = re.compile(r"error remark:(?P<remark>.*), error code:(?P<code>\d+)")
+IDLE_HEARTBEAT = b"sendheartbeat brokeradd is empty"
 
 Json = dict[str, Any]
 
@@ -31,6 +32,10 @@ class Driver:
         )
         self._producer.set_namesrv_addr(NAMESERVER)
         self._producer.start()
+        # A send fails at once, and is tried on another queue, while a heartbeat opens a connection.
+        # So the two that a start brings are let pass while no broker is known.
+        while log().count(IDLE_HEARTBEAT) < 2:
+            time.sleep(0.005)
         self._subscriptions: dict[str, tuple[Any, list[Json]]] = {}
         self._producers: dict[str, Any] = {}
 
