@@ -31,7 +31,11 @@ struct Scene {
 
 impl Scene {
     fn new() -> Self {
-        let limits = [BUDGET_BYTES, MAX_CONNECTIONS].map(|limit| limit.to_string());
+        Self::admitting(MAX_CONNECTIONS)
+    }
+
+    fn admitting(connections: usize) -> Self {
+        let limits = [BUDGET_BYTES, connections].map(|limit| limit.to_string());
         let server = Server::serve(&["--memory-budget", &limits[0], "--max-connections", &limits[1]]);
         let mut bystander = Wire::to(server.broker());
         bystander.ok(send("large", 0, vec![0; LARGE_BYTES]));
@@ -149,16 +153,38 @@ fn clients_that_never_read_or_send_half_a_frame_are_dropped_when_memory_is_tight
 #[test]
 fn stalled_clients_that_would_take_twice_the_budget_stay_within_it() {
     let mut scene = Scene::new();
-    let (mut stalled, mut most) = (Vec::new(), 0);
-    // A round sends three halves of 4 MiB. With many more, the connections' allowances fill the last quarter,
-    // and the bystander's pull is rightly refused.
-    for _ in 0..(2 * BUDGET_BYTES).div_ceil(6 * MIB) {
-        stalled.push(scene.stall(4 * MIB));
+    let (mut stalled, mut most, frame_bytes) = (Vec::new(), 0, 4 * MIB);
+    // A round sends three half frames.
+    for _ in 0..(2 * BUDGET_BYTES).div_ceil(3 * frame_bytes / 2) {
+        stalled.push(scene.stall(frame_bytes));
         most = most.max(scene.check());
     }
     assert!(most >= BUDGET_BYTES / 4, "they took only {most} bytes");
     drop(stalled);
     scene.wait_for_an_empty_budget();
+}
+
+#[test]
+fn with_all_of_the_budget_spent_a_pull_gets_2_and_a_small_send_is_stored() {
+    let mut scene = Scene::admitting(10 * MAX_CONNECTIONS);
+    let mut holders = vec![scene.hold_pulls(2 * PULLS_FOR_HALF)];
+    let (mut sent, mut refusals) = (0, 0);
+    // Only those who have little get into the last quarter, so it takes many to fill it.
+    wait_until("ten pulls to be refused", || {
+        holders.extend((0..10).map(|_| scene.hold_pulls(10)));
+        let reply = scene.bystander.call(pull("large", 0, 1, "*"));
+        refusals += usize::from(reply.code() == response::BUSY && reply.header.remark == Share::SPENT);
+        assert_eq!(number(&scene.bystander.ok(send("large", 1, "fine")), "queueOffset"), sent);
+        sent += 1;
+        refusals == 10
+    });
+    // A connection always gets its first buffer, as the one that asks for this figure does.
+    let used = scene.metric("apogee_memory_budget_used_bytes");
+    assert!(used.abs_diff(BUDGET_BYTES) < 64 << 10, "{used} bytes");
+
+    drop(holders);
+    wait_until("the budget to be given back", || scene.metric("apogee_memory_budget_used_bytes") < MIB);
+    assert_eq!(scene.bystander.read_queue("large", 1).len() as u64, sent);
 }
 
 #[test]
