@@ -187,8 +187,9 @@ def _check_needs(arguments: argparse.Namespace, plan: Plan) -> None:
         jars += (
             [rocketmq.SERVER] if arguments.servers != [APOGEE] or "java" in arguments.rows else []
         )
-    if "send-and-receive" in arguments.rows and servers.ROCKETMQ in arguments.servers:
-        jars += [rocketmq.SERVER + rocketmq.PROXY]
+    beside_proxy = {*GRPC_ROWS} - APOGEE_ONLY
+    if servers.ROCKETMQ in arguments.servers and beside_proxy & {*arguments.rows}:
+        jars += [rocketmq.WITH_PROXY]
     if arguments.kafka_rows and arguments.kafka_servers:
         stores += [kafka_rows.stored_gb(plan)]
         jars += [apache_kafka.JARS]

@@ -24,7 +24,7 @@ from classic import ROUTE, call, text
 
 VERSION = "5.5.0"
 SERVER = [f"org.apache.rocketmq:rocketmq-{part}:{VERSION}" for part in ("broker", "namesrv")]
-PROXY = [f"org.apache.rocketmq:rocketmq-proxy:{VERSION}"]
+WITH_PROXY = [*SERVER, f"org.apache.rocketmq:rocketmq-proxy:{VERSION}"]
 LOOPBACK = "127.0.0.1"
 CLUSTER = "DefaultCluster"
 START_SECONDS = 300
@@ -139,7 +139,7 @@ class Jvm:
         (self._directory / "conf").mkdir(parents=True, exist_ok=True)
         (self._directory / "conf/rmq-proxy.json").write_text(json.dumps(settings))
         self._arguments[-1:] = ["org.apache.rocketmq.proxy.ProxyStartup", "-pm", "local"]
-        self._jars, self._config_flag, self._ready = SERVER + PROXY, "-bc", b"startup successfully"
+        self._jars, self._config_flag, self._ready = WITH_PROXY, "-bc", b"startup successfully"
 
     @property
     def process(self) -> subprocess.Popen[bytes]:
