@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import builds, servers, surface
+from harness import answers, builds, servers, surface
 from harness.waiting import eventually
 from harness.web import Api
 from rocketmq import LOOPBACK, free_ports
@@ -28,6 +28,14 @@ def pin(name: str, lines: Iterable[str]) -> None:
 
 def test_the_commands_and_their_flags() -> None:
     pin("flags", surface.flags([]))
+
+
+def test_what_the_commands_print_as_json(tmp_path: Path) -> None:
+    pin("json", answers.members(tmp_path))
+
+
+def test_the_names_of_the_doctors_checks() -> None:
+    pin("checks", surface.checks())
 
 
 def test_the_keys_of_a_config_file() -> None:

@@ -65,6 +65,16 @@ def settings() -> Iterator[str]:
     yield from (f"{theirs} is {ours}" for theirs, ours in re.findall(r'\("(\w+)", "(\w+)"', tables))
 
 
+def checks() -> set[str]:
+    """The names in the manual's tables that the doctor's code has too."""
+    root, name = builds.REPOSITORY, r"[a-z]+(?:-[a-z]+)+"
+    manual = (root / "docs/doctor.md").read_text() + (root / "docs/cli.md").read_text()
+    tables = "".join(re.findall(r"^\| Check \|.*\n(?:\|.*\n)+", manual, re.MULTILINE))
+    sources = [*root.glob("broker/src/doctor/*.rs"), root / "client/src/admin/diagnosis.rs"]
+    code = "".join(path.read_text() for path in sources)
+    return {*re.findall(f"`({name})`", tables)} & {*re.findall(f'"({name})"', code)}
+
+
 def operations(document: Mapping[str, Any]) -> Iterator[str]:
     """Schemas' names are left out, as no request or answer has them."""
 
