@@ -34,7 +34,10 @@ class Driver:
         self._producer.start()
         # A send fails at once, and is tried on another queue, while a heartbeat opens a connection.
         # So the two that a start brings are let pass while no broker is known.
+        deadline = time.monotonic() + TIMEOUT_MILLIS / 1000
         while log().count(IDLE_HEARTBEAT) < 2:
+            if time.monotonic() > deadline:
+                sys.exit(f"The library did not log {IDLE_HEARTBEAT!r} twice.")
             time.sleep(0.005)
         self._subscriptions: dict[str, tuple[Any, list[Json]]] = {}
         self._producers: dict[str, Any] = {}
