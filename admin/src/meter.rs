@@ -92,9 +92,22 @@ impl Meter {
         self.share().reply_bytes(MAX_PAGE_BYTES)
     }
 
-    /// Counts a page of this size until it has been sent, and says whether it may grow.
+    /// Whether the page that has been built may be sent. If not, it counts no more.
+    pub fn may_deliver_page(&self) -> bool {
+        let page = self.change(|it| std::mem::take(&mut it.page));
+        let may = self.share().may_deliver(COPIES * page);
+        self.change(|it| it.page = if may { page } else { 0 });
+        may
+    }
+
+    /// Until it has been sent.
+    pub fn count_page(&self, bytes: usize) {
+        self.change(|it| it.page = it.page.max(bytes));
+    }
+
+    /// Counts a page of this size, and says whether it may grow.
     pub fn has_room_after(&self, page_bytes: usize) -> bool {
-        self.change(|it| it.page = it.page.max(page_bytes));
+        self.count_page(page_bytes);
         page_bytes < self.page_bytes()
     }
 }

@@ -2,10 +2,12 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
+use std::thread;
 
 use apogee_common::net::Share;
-use apogee_common::remoting::{pull_flag, request, response};
+use apogee_common::remoting::{Command, pull_flag, request, response};
 
+use crate::support::cluster::{Nodes, SET};
 use crate::support::{Server, wait_until};
 use crate::wire::{Wire, about, bodies, frame, number, pull, pull_with, send};
 
@@ -13,6 +15,9 @@ const MIB: usize = 1 << 20;
 const BUDGET_BYTES: usize = 32 * MIB;
 const MAX_CONNECTIONS: usize = 100;
 const LARGE_BYTES: usize = 128 << 10;
+/// A message that is more than the kernel's buffers take.
+const HUGE_BYTES: usize = 4 * MIB - 1024;
+const CROWD: usize = 40;
 /// Their replies are far more than the kernel's buffers take.
 const UNREAD_REQUESTS: usize = 200;
 /// So many held pulls take between half and three quarters of the budget.
@@ -43,7 +48,7 @@ impl Scene {
         // A topic has partitions once a Kafka client has asked about it.
         wait_until("a fetch to bring the large message", || {
             kafka_reply_bytes(&kafka, &kafka_frame(KAFKA_METADATA, b"\0\0\0\x01\0\x05large\0"));
-            kafka_reply_bytes(&kafka, &kafka_fetch("large")) > LARGE_BYTES
+            kafka_reply_bytes(&kafka, &kafka_fetch(0)) > LARGE_BYTES
         });
         Self { server, bystander, kafka }
     }
@@ -79,13 +84,26 @@ impl Scene {
         wire
     }
 
+    /// Waits until each has the beginning of a reply that it never reads, and checks that few of those hold the message.
+    fn check_crowd(&mut self, crowd: Vec<TcpStream>) {
+        for stream in &crowd {
+            stream.peek(&mut [0]).unwrap();
+        }
+        // Threads may each find the same room, for a reply that takes twice its message.
+        let slack = (thread::available_parallelism().unwrap().get() - 1) * 2 * HUGE_BYTES;
+        let used = self.metric("apogee_memory_budget_used_bytes");
+        assert!(used <= BUDGET_BYTES + slack, "{used} bytes");
+        drop(crowd);
+        self.wait_for_an_empty_budget();
+    }
+
     /// On each port, a client that never reads and one that sends half of a request of `frame_bytes`.
     fn stall(&self, frame_bytes: usize) -> [TcpStream; 7] {
         let (classic, kafka, http) = (self.server.broker(), &*self.kafka, &*self.server.http());
         let half = |frame: Vec<u8>| frame[..frame.len() / 2].to_vec();
         [
             (classic, frame(&pull("large", 0, 0, "*")).repeat(UNREAD_REQUESTS)),
-            (kafka, kafka_fetch("large").repeat(UNREAD_REQUESTS)),
+            (kafka, kafka_fetch(0).repeat(UNREAD_REQUESTS)),
             (classic, half(frame(&send("large", 1, vec![0; frame_bytes])))),
             (kafka, half(kafka_frame(KAFKA_PRODUCE, &vec![0; frame_bytes]))),
             (http, format!("GET {HTTP_MESSAGES}\r\n").repeat(UNREAD_REQUESTS).into()),
@@ -112,13 +130,12 @@ fn kafka_frame(key: u8, body: &[u8]) -> Vec<u8> {
     [&((header.len() + body.len()) as u32).to_be_bytes()[..], &header, body].concat()
 }
 
-/// Of partition 0, from its start.
-fn kafka_fetch(topic: &str) -> Vec<u8> {
+/// Of partition 0 of `large`.
+fn kafka_fetch(offset: i64) -> Vec<u8> {
     let [consumer, zero, one, max_bytes] = [-1, 0, 1, MIB as i32].map(i32::to_be_bytes);
     let limits = [&consumer[..], &zero, &one, &max_bytes, &[0]].concat();
-    let name = [&(topic.len() as u16).to_be_bytes(), topic.as_bytes()].concat();
-    let partition = [&zero[..], &0_i64.to_be_bytes(), &max_bytes].concat();
-    kafka_frame(KAFKA_FETCH, &[&limits[..], &one, &name, &one, &partition].concat())
+    let partition = [&zero[..], &offset.to_be_bytes(), &max_bytes].concat();
+    kafka_frame(KAFKA_FETCH, &[&limits[..], &one, b"\0\x05large", &one, &partition].concat())
 }
 
 fn kafka_reply_bytes(address: &str, request: &[u8]) -> usize {
@@ -173,18 +190,92 @@ fn with_all_of_the_budget_spent_a_pull_gets_2_and_a_small_send_is_stored() {
     wait_until("ten pulls to be refused", || {
         holders.extend((0..10).map(|_| scene.hold_pulls(10)));
         let reply = scene.bystander.call(pull("large", 0, 1, "*"));
-        refusals += usize::from(reply.code() == response::BUSY && reply.header.remark == Share::SPENT);
+        if reply.code() != response::NOTHING_NEW {
+            assert_eq!((reply.code(), &*reply.header.remark), (response::BUSY, Share::SPENT));
+            refusals += 1;
+        }
         assert_eq!(number(&scene.bystander.ok(send("large", 1, "fine")), "queueOffset"), sent);
         sent += 1;
         refusals == 10
     });
-    // A connection always gets its first buffer, as the one that asks for this figure does.
+    let stalled = scene.stall(4 * MIB);
+    assert_eq!(number(&scene.bystander.ok(send("large", 1, "fine")), "queueOffset"), sent);
+    // A connection always gets its first buffer.
     let used = scene.metric("apogee_memory_budget_used_bytes");
-    assert!(used.abs_diff(BUDGET_BYTES) < 64 << 10, "{used} bytes");
+    assert!(used.abs_diff(BUDGET_BYTES) < MIB / 4, "{used} bytes");
 
-    drop(holders);
+    drop((holders, stalled));
     wait_until("the budget to be given back", || scene.metric("apogee_memory_budget_used_bytes") < MIB);
-    assert_eq!(scene.bystander.read_queue("large", 1).len() as u64, sent);
+    assert_eq!(scene.bystander.read_queue("large", 1).len() as u64, sent + 1);
+}
+
+fn crowd(address: &str, request: &[u8]) -> Vec<TcpStream> {
+    let streams = Vec::from_iter((0..CROWD).map(|_| Wire::to(address).stream));
+    streams.iter().for_each(|mut stream| stream.write_all(request).unwrap());
+    streams
+}
+
+/// Has each of a crowd wait for the first message of queue 1, and then sends a huge one.
+fn wake_a_crowd(scene: &mut Scene, poll: impl Fn(usize) -> Command) {
+    let held = Vec::from_iter((0..CROWD).map(|number| {
+        let mut wire = Wire::to(scene.server.broker());
+        wire.start(poll(number)).unwrap();
+        wire.ok(about(request::MAX_OFFSET, "large", 1));
+        wire.stream
+    }));
+    scene.bystander.ok(send("large", 1, vec![b'h'; HUGE_BYTES]));
+    scene.check_crowd(held);
+}
+
+#[test]
+fn one_huge_message_for_a_crowd_of_held_pulls_stays_within_the_budget() {
+    let (mut scene, flags) = (Scene::new(), pull_flag::HAS_SUBSCRIPTION | pull_flag::MAY_HOLD);
+    wake_a_crowd(&mut scene, |_| pull_with(flags, "large", 1, 0).field("subscription", "*"));
+    assert!(scene.bystander.ok(pull("large", 1, 0, "*")).body.len() > HUGE_BYTES);
+}
+
+#[test]
+fn one_huge_message_for_a_crowd_of_held_pops_stays_within_the_budget_and_is_not_hidden_from_the_refused() {
+    let pop = |group: usize, wait_ms: u32| {
+        let pop = Command::request(request::POP).field("consumerGroup", format!("group-{group}"));
+        let pop = pop.field("topic", "large").field("queueId", 1).field("initMode", 0).field("maxMsgNums", 1);
+        pop.field("invisibleTime", 600_000).field("pollTime", wait_ms)
+    };
+    let mut scene = Scene::new();
+    wake_a_crowd(&mut scene, |group| pop(group, 20_000));
+    let again =
+        (0..CROWD).filter(|group| scene.bystander.call(pop(*group, 0)).body.len() > HUGE_BYTES).count();
+    assert!((CROWD / 2..CROWD).contains(&again), "{again} groups still had it");
+}
+
+#[test]
+fn one_huge_message_for_a_crowd_of_fetches_or_pages_stays_within_the_budget() {
+    let mut scene = Scene::new();
+    scene.bystander.ok(send("large", 0, vec![b'h'; HUGE_BYTES]));
+    scene.check_crowd(crowd(&scene.kafka, &kafka_fetch(1)));
+    assert!(kafka_reply_bytes(&scene.kafka, &kafka_fetch(1)) > HUGE_BYTES);
+
+    let page = format!("GET {}\r\n", HTTP_MESSAGES.replacen(' ', "?queue=0&offset=1 ", 1));
+    scene.check_crowd(crowd(&scene.server.http(), page.as_bytes()));
+}
+
+#[test]
+fn a_slave_does_not_keep_more_of_the_masters_replies_than_its_budget() {
+    let nodes = Nodes::start(1, 2, &["--memory-budget", &BUDGET_BYTES.to_string()]);
+    let slave = nodes.brokers[1 - nodes.master(SET)].broker();
+    Wire::to(slave).ok(send("large", 0, vec![0; HUGE_BYTES]));
+    // One that commits is passed on.
+    let flags = pull_flag::HAS_SUBSCRIPTION | pull_flag::COMMITS_OFFSET;
+    let (pull, mut crowd) = (pull_with(flags, "large", 0, 0).field("commitOffset", 0), Vec::new());
+    wait_until("a short reply", || {
+        let (mut wire, mut length) = (Wire::to(slave), [0; 4]);
+        wire.start(pull.clone().field("subscription", "*")).unwrap();
+        assert_eq!(wire.stream.peek(&mut length).unwrap(), 4);
+        crowd.push(wire);
+        (u32::from_be_bytes(length) as usize) < HUGE_BYTES
+    });
+    let refusal = crowd.last_mut().unwrap().next_frame().unwrap();
+    assert_eq!((refusal.code(), &*refusal.header.remark), (response::BUSY, Share::SPENT));
 }
 
 #[test]

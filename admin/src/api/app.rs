@@ -6,9 +6,10 @@ use apogee_client::Client;
 use apogee_client::admin::Admin;
 use apogee_client::admin::internal::access;
 use apogee_common::access::Caller;
+use apogee_common::net::Share;
 use axum::Extension;
 use axum::extract::{FromRequestParts, Request, State};
-use axum::http::StatusCode;
+use axum::http::{Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 use parking_lot::Mutex;
@@ -42,8 +43,13 @@ pub async fn admit(
     next: Next,
 ) -> Result<Response> {
     let guest = lobby.admit(peer, request.headers()).await?;
-    request.extensions_mut().insert(App { guest: guest.clone(), history, place: Arc::default(), meter });
+    let is_read = request.method() == Method::GET;
+    let app = App { guest: guest.clone(), history, place: Arc::default(), meter: meter.clone() };
+    request.extensions_mut().insert(app);
     let response = next.run(request).await;
+    if is_read && !meter.may_deliver_page() {
+        return Err(Problem::unavailable(Share::SPENT));
+    }
     if response.status() == StatusCode::FORBIDDEN {
         guest.check_still_known().await?;
     }

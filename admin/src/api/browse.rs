@@ -228,6 +228,7 @@ impl Reader<'_> {
             bytes += message.size();
             page.push(message);
         }
+        self.meter.count_page(bytes);
         Ok(page)
     }
 }

@@ -141,7 +141,9 @@ async fn export_dead_letters(
     let wanted = whole.try_filter(move |held| {
         std::future::ready(error.as_ref().is_none_or(|error| error_class(held) == *error))
     });
-    let lines = stream::iter([Ok(heading)]).chain(wanted.map_ok(move |held| line(&held)));
+    let meter = app.meter.clone();
+    let lines = wanted.map_ok(move |held| line(&held)).inspect_ok(move |line| meter.count_page(line.len()));
+    let lines = stream::iter([Ok(heading)]).chain(lines);
     let name = path.group.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
     let disposition = format!("attachment; filename=\"dead-letters-{name}.{extension}\"");
     Ok(([(CONTENT_TYPE, kind), (CONTENT_DISPOSITION, &disposition)], axum::body::Body::from_stream(lines))

@@ -140,6 +140,7 @@ async fn list_held(
         bytes += held.message.size();
         items.push(held);
     }
+    app.meter.count_page(bytes);
     // One more is looked for, so that the last page says that it is.
     let cursor = scan.next_cursor();
     scan.next(SCAN_LIMIT).await?;

@@ -73,6 +73,7 @@ async fn search(app: App, Query(wanted): Query<Wanted>) -> Result<Json<Found>> {
             if app.meter.has_room_after(bytes) { wanted.max_body_bytes } else { Some(0) },
         );
         bytes += message.size();
+        app.meter.count_page(bytes);
         messages.push(message);
     };
     if let Some(until) = wanted.until {
@@ -222,8 +223,10 @@ async fn get_message(app: App, Path(path): Path<MessagePath>, Query(cut): Query<
     let groups = timeline.groups.into_iter().map(|insight::Reception { group, state, held, filter }| {
         Reception { group, state, position: held.map(Into::into), filter }
     });
+    let message = Message::new(&message, cut.max_body_bytes);
+    app.meter.count_page(message.size());
     Ok(Json(Life {
-        message: Message::new(&message, cut.max_body_bytes),
+        message,
         events: events.collect(),
         held: timeline.held.map(|(position, state)| Holding { position: position.into(), state }),
         groups: groups.collect(),

@@ -87,7 +87,9 @@ async fn receive(
     let items = taken
         .iter()
         .map(|message| Delivery { message: Message::new(message, None), lease: message.lease().to_string() });
-    Ok(Json(Deliveries { items: items.collect() }))
+    let items = Vec::from_iter(items);
+    app.meter.count_page(items.iter().map(|item| item.message.size()).sum());
+    Ok(Json(Deliveries { items }))
 }
 
 #[derive(Deserialize, IntoParams)]

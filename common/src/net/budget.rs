@@ -220,6 +220,11 @@ impl Share {
         })
     }
 
+    /// For messages that have been read. They were asked for when there may have been room, and even one can be large.
+    pub fn may_deliver(&self, bytes: usize) -> bool {
+        bytes <= NEGLIGIBLE_BYTES || !self.is_tight() || self.may_grow(bytes)
+    }
+
     /// The most that should ever be built at once.
     pub fn largest(&self) -> usize {
         self.0.pool.as_ref().map_or(usize::MAX, |pool| pool.limit / 4)

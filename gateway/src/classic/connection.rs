@@ -25,7 +25,7 @@ use super::dispatch::{self, Client};
 use super::guard;
 use super::line::{DRAIN_LIMIT, Flow, Line, Next};
 use super::push::{self, Unconfirmed};
-use super::refusal::{Refusal, Telling};
+use super::refusal::{Refusal, Telling, within_budget};
 use super::send::{self, Stage};
 use crate::{Ends, Gateway};
 
@@ -406,7 +406,8 @@ impl<'a> Connection<'a> {
             };
             match outcome {
                 Some(outcome) => {
-                    Done::Request(bytes, Telling::of(outcome.unwrap_or_else(Refusal::into_command), envelope))
+                    let reply = outcome.unwrap_or_else(Refusal::into_command);
+                    Done::Request(bytes, Telling::of(within_budget(reply, envelope, &client.share), envelope))
                 }
                 None => Done::CutShort(bytes, command),
             }

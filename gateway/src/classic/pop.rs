@@ -7,6 +7,7 @@ use std::time::Duration;
 use apogee_broker::{Broker, Error, Handle, Nack, Pass, Pop, Receipts, Subscription};
 use apogee_common::catalog::Permission;
 use apogee_common::cluster::DEFAULT_LISTENER;
+use apogee_common::net::Share;
 use apogee_common::remoting::{Command, FieldError, Header, json, request, response};
 use apogee_common::{QueueId, QueueOffset, Timestamp};
 use serde::Deserialize;
@@ -35,6 +36,11 @@ pub(super) async fn pop(client: &Client, pass: &Pass, header: &Header) -> Answer
         store_host: client.store_host,
     };
     let popped = client.session.pop_for(pass, &pop).await?;
+    if !client.share.may_deliver(popped.records.len()) {
+        let of = Receipts { group: pop.group, topic: pop.topic };
+        Box::pin(client.session.broker().release(of, &popped.handles, false)).await;
+        return Err(Refusal::new(response::BUSY, Share::SPENT));
+    }
     let ticket = popped.handles.first().map(|handle| handle.ticket);
     let reply =
         Command::response(if ticket.is_some() { response::SUCCESS } else { response::NOTHING_POPPED });

@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use apogee_broker::{Denial, Denied, Error};
 use apogee_common::Malformed;
+use apogee_common::net::Share;
 use apogee_common::remoting::{Command, Envelope, FieldError, Language, request, response};
 
 /// The protocol version of its first release.
@@ -26,6 +27,17 @@ impl Refusal {
     pub fn into_command(self) -> Command {
         Command::response(self.code).remark(self.reason)
     }
+}
+
+/// Refuses messages that the budget has no room for, if they were only read and can be asked for again.
+pub(super) fn within_budget(reply: Command, request: Envelope, share: &Share) -> Command {
+    use request::{FIND, LIST_HELD, QUERY_BY_KEY, QUERY_BY_POSITION};
+    let is_read = super::consume::is_pull(request.code)
+        || matches!(request.code, FIND | LIST_HELD | QUERY_BY_KEY | QUERY_BY_POSITION);
+    if is_read && !share.may_deliver(reply.body.len()) {
+        return Refusal::new(response::BUSY, Share::SPENT).into_command();
+    }
+    reply
 }
 
 /// What a client is told of a reply. Some would take a refusal for something else.

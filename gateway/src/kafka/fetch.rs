@@ -1,5 +1,7 @@
 //! Reading partitions: their records, their offsets, and where an epoch ended.
 
+use std::time::Duration;
+
 use apogee_broker::{ByTopic, Denial, Fetch, Fetching, Seek, Sought, Verdict, Wanted};
 use apogee_common::Timestamp;
 use apogee_common::record_batch::signed;
@@ -10,6 +12,8 @@ use super::writer::Writer;
 use super::{Call, Handled, each};
 
 const NO_SUCH_SESSION: i16 = 70;
+/// After a fetch that came back empty for lack of memory, since its client asks again at once.
+const SPENT_PAUSE: Duration = Duration::from_millis(250);
 /// Times that name a place.
 const END: i64 = -1;
 const FIRST: i64 = -2;
@@ -39,7 +43,11 @@ pub(super) async fn fetch(
     let asker = (call.pass, call.needs.topic);
     let parts = call.as_leader(async |broker| broker.fetch(asker, fetching, &fetch).await).await;
     reply.pause = parts.as_ref().map(|(_, pause)| *pause).unwrap_or_default();
-    let parts = parts.map(|(parts, _)| parts);
+    let mut parts = parts.map(|(parts, _)| parts);
+    if !call.share.may_deliver(parts.iter().flatten().flatten().map(|part| part.batches.capacity()).sum()) {
+        parts.iter_mut().flatten().flatten().for_each(|part| part.batches = Vec::new());
+        reply.pause = reply.pause.max(SPENT_PAUSE);
+    }
     reply.throttle(0).since(7, |it| it.i16(NONE).i32(0)).by_topic(
         &fetch.topics,
         each(parts),

@@ -26,7 +26,7 @@ use self::upstream::{Upstream, dial};
 use super::connection::{MAX_PENDING, MAX_PENDING_BYTES};
 use super::consume::{is_poll, without_commit};
 use super::line::{Flow, Line, Next};
-use super::refusal::{Refusal, Telling};
+use super::refusal::{Refusal, Telling, within_budget};
 use crate::Ends;
 
 /// How long a request waits for a master. Clients wait three seconds, and then it is better left undone.
@@ -316,7 +316,7 @@ impl Relay<'_> {
     }
 
     fn tell(&mut self, reply: Command, request: Envelope) {
-        self.line.tell(Telling::of(reply, request));
+        self.line.tell(Telling::of(within_budget(reply, request, &self.share), request));
     }
 }
 
