@@ -19,6 +19,7 @@ use bytes::BytesMut;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_util::codec::Decoder;
@@ -76,6 +77,8 @@ async fn listen() -> (SocketAddr, TcpListener) {
 }
 
 async fn serve(stop: CancellationToken) -> ([SocketAddr; 2], JoinHandle<()>) {
+    // Rust's own `main` ignores this signal, and the fuzzer's does not. The handler stays.
+    drop(signal(SignalKind::pipe()).unwrap());
     let (names, broker, kafka) = (listen().await, listen().await, listen().await);
     let (address, stable) = (names.0.to_string(), Box::new(Forgetful));
     let nameservers = vec![address.clone()];
