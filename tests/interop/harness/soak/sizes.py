@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -24,6 +25,8 @@ from servers import Apogee
 # Each group reads a topic of its own, and has one member on a connection of its own.
 USUAL_GROUPS, QUEUES_PER_TOPIC, FACTOR = 1_000, 10, 10
 MOST_GROWTH = 15
+# Some jobs take 20 ms at the usual size, and one such figure can be off by half.
+ROUNDS = 3
 # A figure below this is noise, whatever its ratio.
 FLOORS = {"s": 0.25, "s of CPU": 0.1, "% of a core": 1, "MB": 10}
 # How many requests are under way at once.
@@ -40,7 +43,11 @@ def run(directory: Path) -> dict[str, list[str]]:
     most = machine.allow_most_open_files()
     needed = USUAL_GROUPS * FACTOR + 1_000
     assert most >= needed, f"This needs {needed} open files, and `ulimit -Hn` is {most}."
-    usual, large = (_measure(directory / str(it), it * USUAL_GROUPS) for it in (1, FACTOR))
+    rounds = [
+        [_measure(directory / f"{it}-{turn}", it * USUAL_GROUPS) for it in (1, FACTOR)]
+        for turn in range(ROUNDS)
+    ]
+    usual, large = map(_medians, zip(*rounds, strict=True))
     rows = [
         [*key, f"{usual[key]:.3f}", f"{large[key]:.3f}", f"{large[key] / usual[key]:.1f}"]
         for key in usual
@@ -59,6 +66,10 @@ def outgrowing(usual: Figures, large: Figures) -> list[str]:
         for (job, unit), figure in usual.items()
         if large[job, unit] > max(MOST_GROWTH * figure, FLOORS[unit])
     ]
+
+
+def _medians(rounds: Sequence[Figures]) -> Figures:
+    return {key: statistics.median(it[key] for it in rounds) for key in rounds[0]}
 
 
 def _measure(directory: Path, groups: int) -> Figures:
