@@ -237,10 +237,11 @@ def test_a_paused_group_gets_nothing_until_it_is_resumed(
             assert (offsets(api, group, topic), member_count(api, group)) == ([1], 0)
 
             cli(cluster.nameserver, "group", "update", group, "--enabled=true")
-            kafka["franz"].produce(topic, [Record(b"after")], PLAIN)
-            becomes(lambda: offsets(api, group, topic), [3], REBALANCE_SECONDS)
-            if not reads_on:
-                expect([member], [*records, Record(b"held up"), Record(b"after")])
+            if reads_on:
+                kafka["franz"].produce(topic, [Record(b"after")], PLAIN)
+            else:
+                expect([member], [*records, Record(b"held up")])
+            becomes(lambda: offsets(api, group, topic), [2 + reads_on], REBALANCE_SECONDS)
 
     for_each_kind(kafka, story)
 

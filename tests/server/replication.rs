@@ -3,7 +3,6 @@
 use std::fs;
 use std::net::Shutdown;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 
 use apogee_common::cluster::Channel;
 use apogee_common::remoting::{Command, pull_flag, request, response};
@@ -13,13 +12,13 @@ use crate::support::cluster::{Nodes, SET};
 use crate::support::{Server, apogee, wait_until};
 use crate::wire::{Wire, bodies, commit, number, pull_with, send};
 
-fn position_in(path: &Path, text: &str) -> Option<usize> {
-    fs::read(path).ok()?.windows(text.len()).position(|bytes| bytes == text.as_bytes())
+fn position_in(file: &[u8], text: &str) -> Option<usize> {
+    file.windows(text.len()).position(|bytes| bytes == text.as_bytes())
 }
 
 fn find(server: &Server, text: &str) -> Option<(fs::File, u64)> {
     let path = server.data_dir().join("commitlog/00000000000000000000.log");
-    let at = position_in(&path, text)?;
+    let at = position_in(&fs::read(&path).ok()?, text)?;
     Some((fs::OpenOptions::new().write(true).open(path).unwrap(), at as u64))
 }
 
@@ -29,7 +28,7 @@ fn elect_by_force(nodes: &Nodes) -> bool {
 
 fn endings_of_cuts_with(server: &Server, text: &str) -> Vec<String> {
     let cuts = fs::read_dir(server.data_dir().join("cut")).unwrap().map(|entry| entry.unwrap().path());
-    cuts.filter(|path| position_in(path, text).is_some())
+    cuts.filter(|path| position_in(&fs::read(path).unwrap(), text).is_some())
         .map(|path| path.extension().unwrap().display().to_string())
         .collect()
 }

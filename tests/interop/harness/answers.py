@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.access.codes import Ask
+from harness.direct import position_in
 from harness.frozen import files
 from harness.secure import ADMIN, Secured
 
@@ -74,7 +75,7 @@ def members(directory: Path) -> Iterator[str]:
         for line in BEFORE_DEAD_LETTERS.strip().splitlines():
             yield from _run(line, *login)
         found = files.run("message", "orders", "--key", "order", "--json", *login)
-        position = int(json.loads(found.stdout)["offset_id"][-16:], 16)
+        position = position_in(json.loads(found.stdout)["offset_id"])
         for group in "billing", "shipping":
             server.create_group(group)
             server.call(Ask.SEND_BACK, {"offset": position, "group": group, "delayLevel": -1})
